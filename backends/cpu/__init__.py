@@ -1,0 +1,1 @@
+"""The TVM back end for CPUs."""

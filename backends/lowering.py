@@ -1,0 +1,169 @@
+"""Turns a graph into steps."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+
+from graphopt.backends.fusion import base, columns_of, direct_reads, inlined, is_literal, stored_nodes
+from graphopt.backends.primitives import LAYOUT_TABLES, to_primitives
+from graphopt.backends.steps import Attention, Layout, Matmul, Matrix, Read, Rows, Step
+from graphopt.ir import Graph, Node, Size, build
+from graphopt.ir.ops import ELEMENTWISE, REDUCTIONS
+from graphopt.ir.sizes import is_static, product
+
+_ELEMENT_WORK = 12  # what one elementwise op costs, next to a product in a matmul
+
+
+@dataclass(frozen=True)
+class Lowered:
+    inputs: tuple[Node, ...]
+    steps: list[Step]
+    outputs: tuple[Node, ...]  # each has memory of its own, which a step writes
+    dtypes: dict[Node, torch.dtype]  # in which each written node is stored
+    counts: dict[Size, Size]  # the sizes that a layout finds as it runs, and the most that each can be
+
+
+def lower(graph: Graph) -> Lowered:
+    return _Lowering(_with_own_outputs(to_primitives(graph))).lowered()
+
+
+def _with_own_outputs(graph: Graph) -> Graph:
+    outputs: list[Node] = []
+    for node in graph.outputs:
+        is_shared = base(node).op in ("input", "constant") or base(node) in map(base, outputs)
+        outputs.append(Node("cast", (node,), node.shape, node.dtype, {"dtype": node.dtype}) if is_shared else node)
+    return graph.with_outputs(outputs)
+
+
+class _Lowering:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.stored = graph, stored_nodes(graph)
+        layouts = graph.find("token_spans")
+        self.counts = {x.attrs["count"]: product(x.args[0].shape) for x in layouts if x.attrs["count"] != x.shape[0]}
+        self.groups = self._groups()
+        self.dtypes = self._dtypes()
+        self.columns: dict[tuple[Node, ...], Node] = {}
+
+    def lowered(self) -> Lowered:
+        makers = {"linear": self._matmul, "attention": self._attention, "token_spans": self._layout}
+        steps = [
+            makers[node.op](node) if node.op in makers else self._rows(roots) for node, roots in self.groups.items()
+        ]
+        counts = {count: most for count, most in self.counts.items() if count != most}
+        return Lowered(self.graph.inputs, steps, self.graph.outputs, self.dtypes, counts)
+
+    def _groups(self) -> dict[Node, list[Node]]:
+        """The nodes that each step writes. A quantize joins its range, and the norm before it."""
+        groups: dict[Node, list[Node]] = {}
+        for node in self.graph.nodes:
+            if node not in self.stored or node.op in ("input", "constant", "minmax", *LAYOUT_TABLES[1:]):
+                continue
+            roots = [node.args[1], node] if node.op == "quantize" and node.args[1].op == "minmax" else [node]
+            sources = [x for x in inlined(roots, self.stored)[1] if x.op != "constant"] if node.op == "quantize" else []
+            is_after_norm = [x.op for x in sources] == ["norm"] and sources[0].shape == node.shape
+            is_after_norm = is_after_norm and all(
+                x.op in ELEMENTWISE for x in inlined(roots, self.stored)[0] if x not in roots
+            )
+            groups.setdefault(sources[0] if is_after_norm else node, []).extend(roots)
+        return groups
+
+    def _dtypes(self) -> dict[Node, torch.dtype]:
+        """A result is kept in bfloat16 if its readers round it at least as much anyway."""
+        is_rounded: dict[Node, bool] = defaultdict(lambda: True, dict.fromkeys(map(base, self.graph.outputs), False))
+        for node, roots in self.groups.items():
+            reads = direct_reads(node) or inlined(roots, self.stored)[1]
+            for position, x in enumerate(reads):
+                is_rounded[x] &= node.op == "quantize" or (node.attrs.get("half", False) and position < 3)
+        written = [root for roots in self.groups.values() for root in roots]
+        halved = {node for node in written if node.op in ("linear", "attention", "rotary") and is_rounded[node]}
+        return {node: torch.bfloat16 if node in halved else node.dtype for node in self.stored}
+
+    def _matrix(self, node: Node, rows: Size = None) -> tuple[Matrix, Read]:
+        whole, start, stride = columns_of(node)
+        return Matrix(self.dtypes[whole], stride), Read(whole, start, by_row=rows is not None)
+
+    def _matmul(self, node: Node) -> Step:
+        x, weight, bias, residual = node.args
+        rows, is_integer = product(node.shape[:-1]), x.op == "dequantize" and weight.op == "dequantize_weight"
+        if weight.op == "dequantize_weight" and not is_integer:
+            weight = build.constant(weight.args[0].tensor * weight.args[1].tensor[:, None])
+        bounds = [base(x.args[1])] if is_integer else []
+        is_fixed = is_integer and product(bounds[0].shape) == 2 and is_static(bounds[0].shape)
+        matrix, read = self._matrix(x.args[0] if is_integer else x, rows)
+        added, added_read = self._matrix(residual, rows) if residual else (None, None)
+        gated = node.attrs.get("gated", False)
+        kernel = Matmul(
+            matrix, x.shape[-1], node.shape[-1], self.dtypes[node], node.attrs.get("activation"), gated, added, is_fixed
+        )
+        reads = [
+            read,
+            Read(weight.args[0] if is_integer else weight, layout="gated panels" if gated else "panels"),
+            Read(self._columns(weight, bias)),
+            *(Read(part, by_row=not is_fixed) for part in bounds),
+            *([added_read] if added_read else []),
+        ]
+        return Step(kernel, reads, [node], rows, product(weight.shape) // (4 if is_integer else 1))
+
+    def _columns(self, weight: Node, bias: Node | None) -> Node:
+        key = (*(weight.operands or [weight]), *([bias] if bias else []))
+        if key not in self.columns:
+            rows = [bias.tensor if bias else torch.zeros(weight.shape[0])]
+            if weight.op == "dequantize_weight":
+                codes, scale = (part.tensor for part in weight.args)
+                rows += [scale, scale * codes.sum(1, dtype=torch.int32)]
+            self.columns[key] = build.constant(torch.stack(rows))
+        return self.columns[key]
+
+    def _attention(self, node: Node) -> Step:
+        query, key, value, *tables, bias = node.args
+        matrices, reads = zip(*map(self._matrix, (query, key, value)))
+        depths = query.shape[-1] // node.attrs["heads"], node.shape[-1] // node.attrs["heads"]
+        kernel = Attention(*matrices, self.dtypes[node], *depths, bias is not None, **node.attrs)  # type: ignore[call-arg]
+        (batch, queries), (_, keys) = (spans.args[0].shape for spans in tables[::2])
+        queries = 1 if tables[0].attrs["count"] == batch else queries
+        shape = build.to_rank(bias.shape, 4) if bias else ()
+        strides = [0 if size == 1 else product(shape[axis + 1 :]) for axis, size in enumerate(shape)]
+        others = [Read(base(x)) for x in (*tables, bias) if x]
+        work = (queries + 8) * (keys + 16) * 2 * node.shape[-1]
+        return Step(kernel, [*reads, *others], [node], batch, work, [queries, *strides])
+
+    def _layout(self, spans: Node) -> Step:
+        roles, count = spans.args[0], spans.attrs["count"]
+        tables = {table.op: table for table in self.graph.users[spans] if table and table.op in LAYOUT_TABLES}
+        shapes = zip(LAYOUT_TABLES[1:], [(count, 2), roles.shape])
+        writes = [spans, *(tables.get(op) or Node(op, (), shape, torch.int32) for op, shape in shapes)]
+        self.dtypes |= dict.fromkeys(writes, torch.int32)
+        return Step(Layout(), [Read(base(roles))], writes, 1, 0, [*roles.shape, count])
+
+    def _rows(self, roots: list[Node]) -> Step:
+        nodes, leaves = inlined(roots, self.stored)
+        lead = self._lead(roots[-1])
+        rows = product(roots[-1].shape[:lead])
+        copies = {x: build.placeholder(f"x{n}", x.shape, self.dtypes[x]) for n, x in enumerate(leaves)}
+        inputs = tuple(copies.values())
+        for node in nodes:
+            copy = (
+                build.constant(node.tensor.reshape(())) if is_literal(node) else node.with_operands(copies.__getitem__)
+            )
+            copies[node] = copy.but(origin="")
+        kernel = Rows(Graph(inputs, tuple(copies[x] for x in roots)), lead, tuple(self.dtypes[x] for x in roots))
+        scattered = {x for node in nodes for x in node.operands if not self._keeps_rows(node, x, rows)}
+        for node in reversed(nodes):
+            scattered.update(node.operands if node in scattered else ())
+        reads = [Read(x, by_row=x not in scattered) for x in leaves]
+        widest = roots[0].args[0] if roots[0].op in REDUCTIONS else roots[-1]
+        work = _ELEMENT_WORK * len(nodes) * product(widest.shape[lead:])
+        return Step(kernel, reads, roots, rows, work, kernel.symbols)
+
+    def _lead(self, node: Node) -> int:
+        """A packed tensor's rows are its tokens, so that its steps can join those of the linears around it."""
+        is_packed = node.rank > 1 and node.shape[0] in self.counts and is_static(node.shape[1:])
+        return 1 if is_packed else max(node.rank - 1, 0)
+
+    def _keeps_rows(self, node: Node, x: Node, rows: Size) -> bool:
+        if any(product(y.shape[: self._lead(y)]) != rows for y in (node, x)):
+            return False
+        if node.op in REDUCTIONS or node.op in ("slice", "cat", "cumsum"):
+            return node.attrs["dim"] >= self._lead(node)
+        return node.op in ELEMENTWISE or node.op in ("reshape", "rotary", "norm", "minmax", "quantize", "dequantize")

@@ -1,0 +1,88 @@
+"""Spells out the ops that have no kernel of their own, and makes the tables that a token layout stands for."""
+
+import functools
+
+import torch
+
+from graphopt.ir import Graph, Node, build
+from graphopt.ir.build import cast, elementwise, reshape
+from graphopt.ir.ops import PADDING, QUERY_ONLY, REAL
+from graphopt.ir.sizes import product
+
+LAYOUT_TABLES = ("token_spans", "token_places", "token_slots")
+
+
+def to_primitives(graph: Graph) -> Graph:
+    @functools.cache
+    def tables(layout: Node) -> list[Node]:
+        real, wanted = layout.args
+        roles = [cast(role, torch.int8) for role in (REAL, QUERY_ONLY, PADDING)]
+        other = elementwise("where", wanted, *roles[1:]) if wanted else roles[2]
+        count, (batch, _) = layout.attrs["count"], layout.shape
+        source = elementwise("where", real, roles[0], other)
+        spans = Node("token_spans", (source,), (batch, 3), torch.int32, {"count": count})
+        return [
+            spans,
+            *(
+                Node(op, (spans,), shape, torch.int32)
+                for op, shape in zip(LAYOUT_TABLES[1:], [(count, 2), layout.shape])
+            ),
+        ]
+
+    @functools.cache
+    def everywhere(*grid: object) -> Node:
+        return build.token_layout(build.full(grid, True, torch.bool), None, product(grid))
+
+    def rule(node: Node) -> Node | None:
+        match node.op:
+            case "pack" | "unpack":
+                return node.but(args=(node.args[0], tables(node.args[1])[1 if node.op == "pack" else 2]))
+            case "attention":
+                query, key, value, bias, *layouts = node.args
+                found = [tables(layout or everywhere(*x.shape[:2])) for layout, x in zip(layouts, (query, key))]
+                bias = bias.args[0] if bias and bias.op == "expand" else bias
+                return node.but(args=(query, key, value, *found[0][:2], *found[1][:2], bias))
+            case "mean":
+                return elementwise("div", node.but(op="sum"), cast(node.args[0].shape[node.attrs["dim"]], node.dtype))
+            case "softmax":
+                powers = elementwise("exp", elementwise("sub", node.args[0], build.reduce("amax", node.args[0], -1)))
+                return elementwise("div", powers, build.reduce("sum", powers, -1))
+            case "matmul":
+                return _as_sum(*node.args)
+            case "linear" if not _has_kernel(node):
+                return _open_linear(node)
+        return None
+
+    return graph.rewrite(rule)
+
+
+def _has_kernel(linear: Node) -> bool:
+    _, weight, bias, _ = linear.args
+    return (
+        linear.dtype == torch.float32
+        and weight.op in ("constant", "dequantize_weight")
+        and (not bias or bias.op == "constant")
+    )
+
+
+def _open_linear(node: Node) -> Node:
+    x, weight, bias, residual = node.args
+    rows = reshape(x, (product(x.shape[:-1]), x.shape[-1]))
+    y = reshape(_as_sum(rows, build.swap(weight, 0, 1)), (*x.shape[:-1], weight.shape[0]))
+    y = elementwise("add", y, bias) if bias else y
+    if activation := node.attrs.get("activation"):
+        width = node.shape[-1]
+        gate = elementwise(activation, build.narrow(y, -1, 0, width))
+        y = elementwise("mul", gate, build.narrow(y, -1, width, width)) if node.attrs["gated"] else gate
+    return elementwise("add", y, residual) if residual else y
+
+
+def _as_sum(left: Node, right: Node) -> Node:
+    """A product as a sum, arranged so that the inner loop reads memory in order."""
+    shape = (*build.broadcast_shape([left.shape[:-2], right.shape[:-2]]), left.shape[-2], right.shape[-1])
+    if right.op == "permute" or right.shape[-1] == 1:
+        left, right, dim = reshape(left, (*left.shape[:-1], 1, left.shape[-1])), build.swap(right, -1, -2), -1
+    else:
+        left, dim = reshape(left, (*left.shape, 1)), -2
+    terms = elementwise("mul", left, reshape(right, (*right.shape[:-2], 1, *right.shape[-2:])))
+    return reshape(build.reduce("sum", terms, dim), shape)

@@ -1,0 +1,111 @@
+"""What lowering makes: calls of four kinds of kernel on buffers.
+
+A kernel's description holds all that its code depends on, so equal descriptions share one compiled kernel. Its
+operands are the step's reads, then its writes, then its sizes.
+"""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from hashlib import sha256
+
+import torch
+
+from graphopt.ir import Graph, Node, Size
+
+
+@dataclass(frozen=True)
+class Kernel:
+    @cached_property
+    def name(self) -> str:
+        return f"{type(self).__name__.lower()}_{sha256(repr(self).encode()).hexdigest()[:16]}"
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Rows that lie `stride` elements apart."""
+
+    dtype: torch.dtype
+    stride: int
+
+
+@dataclass(frozen=True)
+class Matmul(Kernel):
+    """Reads x, weights, columns, [bounds], [residual]. `columns` holds rows of bias, [scale, scale * sum]."""
+
+    x: Matrix  # uint8 for the integer kernel
+    depth: int
+    width: int
+    dtype: torch.dtype
+    activation: str | None = None
+    gated: bool = False
+    residual: Matrix | None = None
+    fixed_bounds: bool = False
+
+    @property
+    def quantized(self) -> bool:
+        return self.x.dtype == torch.uint8
+
+
+@dataclass(frozen=True)
+class Attention(Kernel):
+    """Reads query, key, value, the spans and places of the queries and of the keys, and [bias].
+
+    Its sizes are the most queries in a row, then the bias's strides.
+    """
+
+    query: Matrix
+    key: Matrix
+    value: Matrix
+    dtype: torch.dtype
+    depth: int
+    value_depth: int
+    has_bias: bool
+    heads: int
+    key_heads: int
+    scale: float
+    left: int | None = None
+    right: int | None = None
+    half: bool = False
+
+
+@dataclass(frozen=True)
+class Layout(Kernel):
+    """Reads [batch, length] roles. Its sizes are the batch, the length, and the count of tokens, which it sets.
+
+    Writes spans [batch, (first token, real tokens, all tokens)], places [tokens, (row, position)], and slots
+    [batch, length], which hold each position's token or -1.
+    """
+
+
+@dataclass(frozen=True, repr=False)
+class Rows(Kernel):
+    """Computes a small graph's outputs one row at a time. Its sizes are the graph's symbols."""
+
+    fragment: Graph
+    lead: int  # how many leading axes count rows
+    dtypes: tuple[torch.dtype, ...]  # in which the outputs are stored
+
+    @cached_property
+    def symbols(self) -> list[Size]:
+        return sorted({size for node in self.fragment.nodes for size in node.symbols}, key=str)
+
+    def __repr__(self) -> str:
+        return f"Rows({self.lead}, {self.dtypes}, {self.fragment})"
+
+
+@dataclass(frozen=True)
+class Read:
+    node: Node
+    offset: int = 0  # in elements
+    by_row: bool = False  # a row of the step reads only the same row of this
+    layout: str = "plain"  # of a constant: see `runtime.weights`
+
+
+@dataclass(frozen=True)
+class Step:
+    kernel: Kernel
+    reads: list[Read]
+    writes: list[Node]
+    rows: Size
+    work: Size  # in a row, in about the time of a multiply and add
+    sizes: list[Size] = field(default_factory=list)

@@ -1,0 +1,59 @@
+"""A compiler for PyTorch transformers: a model in, a tuned int8 model out."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from graphopt.errors import (
+    BuildError,
+    CaptureError,
+    DataError,
+    FolderError,
+    GraphError,
+    GraphoptError,
+    InputError,
+    OptionError,
+    QualityError,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from graphopt.api import optimize, trace
+    from graphopt.passes import Int8
+    from graphopt.report import Report
+    from graphopt.runtime.model import Model, load
+
+__version__ = "0.1.0"
+__all__ = [
+    "BuildError",
+    "CaptureError",
+    "DataError",
+    "FolderError",
+    "GraphError",
+    "GraphoptError",
+    "InputError",
+    "Int8",
+    "Model",
+    "OptionError",
+    "QualityError",
+    "Report",
+    "UnsupportedError",
+    "load",
+    "optimize",
+    "trace",
+]
+
+# Imported on first use, so that serving a saved folder never loads torch or TVM.
+_HOMES = {
+    "optimize": "api",
+    "trace": "api",
+    "Int8": "passes",
+    "Report": "report",
+    "Model": "runtime.model",
+    "load": "runtime.model",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'graphopt' has no attribute {name!r}")
+    return getattr(import_module(f"graphopt.{_HOMES[name]}"), name)

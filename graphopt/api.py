@@ -1,0 +1,163 @@
+"""`optimize` and `trace`: from a PyTorch model to a compiled one."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from graphopt import assets, samples, summary
+from graphopt.assets import to_bytes
+from graphopt.backends.cpu.compiler import compile_graph
+from graphopt.budget import Candidate, Recipe, within_budget
+from graphopt.errors import GraphError, InputError, OptionError, QualityError, UnsupportedError
+from graphopt.ir import Graph
+from graphopt.ir.serial import Constants, to_json
+from graphopt.passes import EXACT, Context, Fuse, Int8, Pass, apply_all, parse
+from graphopt.quality import Judge, Metric
+from graphopt.report import Report, Speed
+from graphopt.runtime import processor
+from graphopt.runtime.model import Model, thread_count
+from graphopt.runtime.signature import Signature
+from graphopt.runtime.weights import Weights
+from graphopt.tracing.capture import capture
+from graphopt.tracing.original import Original
+
+STAGES = ("tracing", "rewriting", "running the original", "compiling", "measuring")
+_PEEKED = 16  # samples whose shapes show which axes vary
+_EXACT_DROP = 1e-5
+
+
+def optimize(
+    model: torch.nn.Module,
+    samples: Iterable[Any],
+    passes: Sequence[str | Pass | dict[str, Any]] | None = None,
+    max_drop: float | None = 0.01,
+    metric: Metric | None = None,
+    target: str = "cpu",
+    backend: str = "auto",
+    *,
+    max_length: int | None = None,
+    output_kinds: Mapping[str, str] | str | None = None,
+    tokenizer: Any = None,
+    threads: int | None = None,
+    progress: Callable[[str], None] = lambda stage: None,
+) -> Model:
+    """The fastest version of `model` that is shown to lose at most `max_drop` of its quality.
+
+    `samples` are calls to the model. `passes=[]` keeps float32 results; None adds int8. `metric(model)` is your own
+    score, where higher is better. `tokenizer` is saved with the model, and `progress` is told each of `STAGES`.
+    """
+    _check_options(max_drop, metric, target, backend)
+    threads, recipe = thread_count(threads), _recipe(passes)
+    files = assets.model_assets(model) | assets.tokenizer_assets(tokenizer)
+    traced = _trace(model, samples, max_length, progress)
+    progress("running the original")
+    judge = Judge(
+        traced.original,
+        traced.signature,
+        traced.graph,
+        traced.judging,
+        traced.context.real_positions,
+        output_kinds,
+        metric,
+    )
+
+    @functools.cache
+    def graph_after(steps: Recipe) -> Graph:
+        return apply_all(steps[-1:], graph_after(steps[:-1]), traced.context) if steps else traced.graph
+
+    def attempt(steps: Recipe) -> Candidate:
+        progress("compiling")
+        graph = apply_all(steps[-1:], graph_after(steps[:-1]), traced.context)
+        compiled = _compile(graph, traced.signature, files, threads)
+        progress("measuring")
+        return Candidate(steps, graph, compiled, judge(compiled, max_drop), judge.seconds)
+
+    def retreats(steps: Recipe, position: int) -> Sequence[Pass]:
+        return steps[position].retreats(graph_after(steps[:position]), traced.context)
+
+    for end, step in enumerate(recipe if passes else (), 1):
+        if not isinstance(step, Fuse) and graph_after(recipe[:end]).outputs == graph_after(recipe[: end - 1]).outputs:
+            raise OptionError(f"the {step.name} pass changes nothing in this model: {step.needs}")
+    best = within_budget(recipe, max_drop, attempt, retreats)
+    is_exact = best.graph.outputs == graph_after((Fuse(),)).outputs
+    _check_result(best, is_exact)
+    report = Report(
+        recipe=[step.to_json() for step in best.recipe if not isinstance(step, Fuse) and not is_exact],
+        layers=summary.layer_counts(traced.graph, best.graph),
+        notes=traced.context.notes + summary.left_alone(best.graph, recipe, best.recipe),
+        quality=best.quality,
+        speed=Speed(judge.original_seconds, best.seconds, threads, processor.model_name(), best.model.instruction_set),
+        original_bytes=sum(x.nbytes for x in (*model.parameters(), *model.buffers())),
+        bytes=sum(x.nbytes for x in {node.tensor for node in best.graph.find("constant")}),
+    )
+    best.model.files |= {"report.json": to_bytes(report.to_json()), "recipe.json": to_bytes(report.recipe)}
+    return best.model
+
+
+def trace(model: torch.nn.Module, samples: Iterable[Any], *, max_length: int | None = None) -> Graph:
+    """The model's graph after the exact rewrites, as a pass of your own receives it."""
+    return _trace(model, samples, max_length, lambda stage: None).graph
+
+
+@dataclass(frozen=True)
+class _Traced:
+    original: Original
+    signature: Signature
+    graph: Graph
+    context: Context
+    judging: list[dict[str, torch.Tensor]]
+
+
+def _trace(model: torch.nn.Module, calls: Any, max_length: int | None, progress: Callable[[str], None]) -> _Traced:
+    if max_length is not None and not (isinstance(max_length, int) and max_length >= 2):
+        raise OptionError(f"max_length must be a whole number from 2, not {max_length!r}")
+    progress("tracing")
+    rest: Iterator[Any] = samples.stream(calls)
+    if not (first := list(itertools.islice(rest, _PEEKED))):
+        raise InputError("there are no samples; give at least one call to the model")
+    original = Original(model, first[0])
+    captured = capture(original, [original.tensors(sample) for sample in first], max_length)
+    drawn = samples.draw(itertools.chain(first, rest), original, captured.graph, captured.signature)
+    progress("rewriting")
+    context = Context(drawn.judging[0], drawn.fitting)
+    return _Traced(original, captured.signature, apply_all(EXACT, captured.graph, context), context, drawn.judging)
+
+
+def _check_options(max_drop: float | None, metric: Metric | None, target: str, backend: str) -> None:
+    if max_drop is not None and not (isinstance(max_drop, int | float) and 0 <= max_drop <= 1):
+        raise OptionError(f"max_drop is a share from 0 to 1, or None, not {max_drop!r}")
+    if metric is not None and not callable(metric):
+        raise OptionError(f"metric must be a function of the model, not {metric!r}")
+    if str(target).startswith("cuda") or backend == "onnxruntime":
+        raise UnsupportedError("this release has only target='cpu' with backend='tvm'")
+    if target != "cpu" or backend not in ("auto", "tvm"):
+        raise OptionError(f"target is 'cpu' and backend is 'auto' or 'tvm', not {target!r} and {backend!r}")
+
+
+def _recipe(passes: Sequence[str | Pass | dict[str, Any]] | None) -> Recipe:
+    """Passes that restructure layers come before fusion, and those that change number formats after it."""
+    passes = [passes] if isinstance(passes, str | Pass) else passes
+    steps = [Int8()] if passes is None else [parse(step) for step in passes]
+    return *(step for step in steps if not step.after_fusion), Fuse(), *(step for step in steps if step.after_fusion)
+
+
+def _compile(graph: Graph, signature: Signature, files: Mapping[str, bytes], threads: int) -> Model:
+    constants = Constants()
+    compiled = compile_graph(graph, constants)
+    described = {"graph": to_json(graph, constants), "program": compiled.program, "signature": signature.to_json()}
+    files = {**files, **{f"{name}.json": to_bytes(data) for name, data in described.items()}}
+    return Model(files, compiled.libraries, Weights.for_program(compiled.program, constants.arrays()), threads)
+
+
+def _check_result(best: Candidate, is_exact: bool) -> None:
+    quality = best.quality
+    errors = [measures.get("relative error", measures.get("KL divergence", 0)) for measures in quality.outputs.values()]
+    if is_exact and not all(error <= _EXACT_DROP for error in errors):
+        raise GraphError(f"in float32 the compiled model differs from the original: {quality.outputs}")
+    if not is_exact and quality.drop > (math.inf if quality.max_drop is None else quality.max_drop):
+        raise QualityError(f"the drop is {quality.drop:.3g}, over max_drop, and these passes cannot step back further")

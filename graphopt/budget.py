@@ -1,0 +1,52 @@
+"""Holds the quality budget: over it, lossy passes step back, their most harmful layers first."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from graphopt.ir import Graph
+from graphopt.passes import Pass
+from graphopt.report import Quality
+from graphopt.runtime.model import Model
+
+Recipe = tuple[Pass, ...]
+_MARGIN = 0.8  # the best of many tries on one set looks better than it is, so a chosen one must clear the budget
+
+
+class Candidate(NamedTuple):
+    recipe: Recipe
+    graph: Graph
+    model: Model
+    quality: Quality
+    seconds: float
+
+
+def within_budget(
+    recipe: Recipe,
+    max_drop: float | None,
+    attempt: Callable[[Recipe], Candidate],
+    retreats: Callable[[Recipe, int], Sequence[Pass]],
+) -> Candidate:
+    """The first candidate that holds. If none does, the most careful."""
+    best = attempt(recipe)
+    for position in reversed(range(len(recipe))):
+        if max_drop is None or best.quality.drop <= max_drop:
+            break
+        recipes = [
+            (*best.recipe[:position], step, *best.recipe[position + 1 :]) for step in retreats(best.recipe, position)
+        ]
+        best = _least_retreat(recipes, max_drop * _MARGIN, attempt) if recipes else best
+    return best
+
+
+def _least_retreat(recipes: list[Recipe], max_drop: float, attempt: Callable[[Recipe], Candidate]) -> Candidate:
+    """A few layers mostly do the harm, so the search doubles from the start and then halves."""
+    failed, held = -1, 0
+    while (best := attempt(recipes[held])).quality.drop > max_drop and held < len(recipes) - 1:
+        failed, held = held, min(2 * held + 1, len(recipes) - 1)
+    while best.quality.drop <= max_drop and held - failed > 1:
+        middle = (failed + held) // 2
+        if (candidate := attempt(recipes[middle])).quality.drop <= max_drop:
+            best, held = candidate, middle
+        else:
+            failed = middle
+    return best

@@ -1,0 +1,144 @@
+"""How far a compiled model is from the original. No labels are needed, every output counts, and padding never does."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graphopt.errors import OptionError, QualityError
+from graphopt.ir import Graph, Node, evaluate
+from graphopt.ir.interpreter import bind
+from graphopt.report import Quality
+from graphopt.runtime import outputs
+from graphopt.runtime.model import Model
+from graphopt.runtime.signature import Signature
+from graphopt.tracing.original import Inputs, Original
+
+Metric = Callable[[Any], float]
+Sums = dict[str, float]
+KINDS = ("scores", "values")
+_MASKED = 1e8  # larger than any real score or value
+
+
+class Judge:
+    """Holds the original's answers on the judging samples, and measures candidates against them."""
+
+    def __init__(
+        self,
+        original: Original,
+        signature: Signature,
+        graph: Graph,
+        samples: Sequence[Inputs],
+        real_positions: Mapping[int, Node],
+        kinds: Mapping[str, str] | str | None,
+        metric: Metric | None,
+    ) -> None:
+        self._names = list(outputs.names(signature.structure))
+        self._kinds = _kinds(self._names, graph, original, kinds)
+        self._calls = [signature.check(sample) for sample in samples]
+        start = time.perf_counter()
+        self._answers = [original(sample) for sample in samples]
+        self.original_seconds, self.seconds = time.perf_counter() - start, math.nan
+        self._real = [dict(zip(real_positions, evaluate(real_positions.values(), *bind(graph, x)))) for x in samples]
+        self._metric = metric
+        if metric:
+            with original.inference():
+                self._score = _call_metric(metric, original.model)
+            if not math.isfinite(self._score) or self._score == 0:
+                raise QualityError(f"the metric gives {self._score} for the original, so no share of it can be lost")
+
+    def __call__(self, model: Model, max_drop: float | None) -> Quality:
+        totals: list[Any] = [Counter() for _ in self._names]
+        start = time.perf_counter()
+        results = [model.engine.run(*call) for call in self._calls]
+        self.seconds = time.perf_counter() - start
+        for found, answers, real in zip(results, self._answers, self._real):
+            for number, (kind, total) in enumerate(zip(self._kinds, totals)):
+                mask = real.get(number, torch.tensor(True)).expand(answers[number].shape)
+                total.update(_MEASURES[kind][0](torch.from_numpy(found[number]), answers[number], mask))
+        measures = {name: _MEASURES[kind][1](total) for name, kind, total in zip(self._names, self._kinds, totals)}
+        drops = [value for measure in measures.values() for value in measure.values()]
+        scores = [self._score, _call_metric(self._metric, model)] if self._metric else None
+        drops = [(scores[0] - scores[1]) / abs(scores[0])] if scores else drops
+        lengths = [sizes["length"] for _, sizes in self._calls if "length" in sizes]
+        return Quality(
+            drop=math.inf if any(map(math.isnan, drops)) else max(drops),
+            max_drop=max_drop,
+            outputs=measures,
+            rows=sum(sizes.get("batch", 1) for _, sizes in self._calls),
+            lengths=[min(lengths), max(lengths)] if lengths else [],
+            metric=scores,
+        )
+
+
+def _call_metric(metric: Metric, model: Any) -> float:
+    score = metric(model)
+    try:
+        return float(score)
+    except (TypeError, ValueError) as error:
+        raise QualityError(f"the metric must return one number, not {type(score).__name__}") from error
+
+
+def _kinds(names: list[str], graph: Graph, original: Original, stated: Mapping[str, str] | str | None) -> list[str]:
+    stated = dict.fromkeys(names, stated) if isinstance(stated, str) else dict(stated or {})
+    for name, kind in stated.items():
+        if name not in names or kind not in KINDS:
+            raise OptionError(f"output_kinds maps outputs ({', '.join(names)}) to one of {KINDS}, not {name} to {kind}")
+    problem = getattr(getattr(original.model, "config", None), "problem_type", None)
+
+    def guess(name: str, node: Node) -> str:
+        is_choice = name.endswith("logits") and problem in (None, "single_label_classification")
+        return "scores" if is_choice and node.rank > 1 and node.shape[-1] != 1 else "values"
+
+    pairs = zip(names, graph.outputs)
+    return [stated.get(name) or guess(name, node) if node.dtype.is_floating_point else "ids" for name, node in pairs]
+
+
+def _sum_scores(found: Tensor, wanted: Tensor, real: Tensor) -> Sums:
+    rows = real.any(-1)
+    new, old = (x.masked_fill(~real, -math.inf)[rows].log_softmax(-1) for x in (found, wanted))
+    truth = old.exp()
+    return {
+        "rows": len(truth),
+        "best": float(truth.amax(-1).sum()),
+        "chosen": float(truth.gather(-1, new.argmax(-1, keepdim=True)).sum()),
+        "divergence": float((truth * (old - new)).where(truth > 0, 0).sum()),
+    }
+
+
+def _from_scores(total: Sums) -> dict[str, float]:
+    """The original's probabilities are taken as the truth, so a flip between near ties costs little."""
+    lost = 1 - total["chosen"] / total["best"] if total["best"] else 0.0
+    return {"expected accuracy lost": lost, "KL divergence": total["divergence"] / max(total["rows"], 1)}
+
+
+def _sum_values(found: Tensor, wanted: Tensor, real: Tensor) -> Sums:
+    counted = real & (wanted.abs() < _MASKED)
+    new, old = found[counted].double(), wanted[counted].double()
+    return {
+        "count": len(old),
+        "sum": float(old.sum()),
+        "squares": float(old @ old),
+        "error": float((new - old).square().sum()),
+    }
+
+
+def _from_values(total: Sums) -> dict[str, float]:
+    spread = total["squares"] - total["sum"] ** 2 / max(total["count"], 1)
+    spread = spread if spread > 1e-9 * total["squares"] else total["squares"]  # a single value has no variance
+    return {"relative error": total["error"] / 2 / (spread or 1)}
+
+
+def _sum_ids(found: Tensor, wanted: Tensor, real: Tensor) -> Sums:
+    return {"count": int(real.sum()), "changed": int(((found != wanted) & real).sum())}
+
+
+_MEASURES: dict[str, tuple[Callable[[Tensor, Tensor, Tensor], Sums], Callable[[Sums], dict[str, float]]]] = {
+    "scores": (_sum_scores, _from_scores),
+    "values": (_sum_values, _from_values),
+    "ids": (_sum_ids, lambda total: {"share changed": total["changed"] / max(total["count"], 1)}),
+}

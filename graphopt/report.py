@@ -1,0 +1,63 @@
+"""What a build did and what it measured. A report holds no sample."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Quality:
+    drop: float  # the figure that the budget is held on
+    max_drop: float | None
+    outputs: dict[str, dict[str, float]]  # label-free measures of each output; lower is better
+    rows: int
+    lengths: list[int]  # the shortest and the longest call
+    metric: list[float] | None = None  # the user's score of the original and of the compiled model
+
+
+@dataclass(frozen=True)
+class Speed:
+    """One pass over the rows that quality was measured on. A guide; `benchmarks/` measures with care."""
+
+    original_seconds: float
+    seconds: float
+    threads: int
+    processor: str
+    instruction_set: str
+
+
+@dataclass(frozen=True)
+class Report:
+    recipe: list[dict[str, Any]]  # give it as `passes` to build the same model
+    layers: dict[str, list[int]]  # for each rewrite, how many layers got it, of how many
+    notes: list[str]  # what was left alone, and why
+    quality: Quality
+    speed: Speed
+    original_bytes: int
+    bytes: int
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Report":
+        return cls(**{**data, "quality": Quality(**data["quality"]), "speed": Speed(**data["speed"])})
+
+    def __str__(self) -> str:
+        quality, speed = self.quality, self.speed
+        budget = "no budget" if quality.max_drop is None else f"budget {quality.max_drop:.2%}"
+        lengths = f" of length {quality.lengths[0]} to {quality.lengths[1]}" if quality.lengths else ""
+        basis = f"on {quality.rows} rows{lengths}"
+        if quality.metric:
+            basis = f"of the metric: {quality.metric[0]:.4f} before, {quality.metric[1]:.4f} after"
+        rows = [
+            (
+                "speed",
+                f"{speed.original_seconds / speed.seconds:.1f}x PyTorch, {1e3 * speed.seconds / quality.rows:.3g} ms a row "
+                f"({speed.instruction_set}, threads: {speed.threads})",
+            ),
+            ("size", f"{self.bytes / 1e6:.1f} MB of weights, from {self.original_bytes / 1e6:.1f} MB"),
+            ("quality", f"drop {quality.drop:.3%} ({budget}) {basis}"),
+            ("layers", "; ".join(f"{name} {done} of {total}" for name, (done, total) in self.layers.items() if total)),
+            *(("left alone", note) for note in self.notes),
+        ]
+        return "\n".join(f"{name:<11}{text}" for name, text in rows if text)

@@ -1,0 +1,1 @@
+"""Loads and calls saved models. Imports neither torch nor TVM."""

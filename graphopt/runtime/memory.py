@@ -1,0 +1,28 @@
+"""Memory that comes straight from the system, so that it is aligned, on huge pages, and given back when dropped."""
+
+import contextlib
+import mmap
+
+import numpy as np
+
+LINE = 64
+_HUGE_PAGE = 2**21
+
+
+def rounded(size: int) -> int:
+    return -(-size // LINE) * LINE
+
+
+def allocate(size: int) -> np.ndarray:
+    """Zeroed bytes. Kernels read whole words, and so may read a little past the end; that is mapped too."""
+    is_large = size >= _HUGE_PAGE
+    block = mmap.mmap(-1, size + LINE + is_large * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    if is_large:
+        with contextlib.suppress(OSError):  # a kernel without huge pages
+            block.madvise(mmap.MADV_HUGEPAGE)
+    array = np.frombuffer(block, np.uint8)
+    return array[-address(array) % _HUGE_PAGE * is_large :][:size]
+
+
+def address(array: np.ndarray) -> int:
+    return array.__array_interface__["data"][0]

@@ -1,0 +1,37 @@
+"""The helper threads of one model. They wait in native code, and inherit the process's CPU affinity."""
+
+import ctypes
+import os
+import threading
+import weakref
+
+import numpy as np
+
+from graphopt.runtime.memory import address, allocate
+from graphopt.runtime.tables import SEMAPHORE, STOP, TEAM_CELLS
+
+_libc = ctypes.CDLL(None)
+
+
+class Team:
+    def __init__(self, library: ctypes.CDLL, threads: int) -> None:
+        cells = allocate(8 * TEAM_CELLS).view(np.int64)
+        self.address, self.process, self.lock = address(cells), os.getpid(), threading.Lock()
+        _libc.sem_init(_semaphore(cells), 0, 0)
+        weakref.finalize(self, _dismiss, cells, threads)
+        for number in range(1, threads):
+            threading.Thread(target=_help, args=(library, cells, number), name="graphopt", daemon=True).start()
+
+
+def _semaphore(cells: np.ndarray) -> ctypes.c_void_p:
+    return ctypes.c_void_p(address(cells[SEMAPHORE:]))
+
+
+def _help(library: ctypes.CDLL, cells: np.ndarray, number: int) -> None:
+    library.graphopt_help(ctypes.c_int64(address(cells)), ctypes.c_int64(number))
+
+
+def _dismiss(cells: np.ndarray, threads: int) -> None:
+    cells[STOP] = 1
+    for _ in range(threads):
+        _libc.sem_post(_semaphore(cells))

@@ -1,0 +1,76 @@
+"""Weights in memory, laid out for the kernels. A folder holds them plain, so that it does not depend on a layout.
+
+`panels` holds a matrix [columns, depth] as [columns / 16, depth in 32-bit words, 16], padded with zeros.
+`gated panels` does so for each half of the columns.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphopt.runtime.memory import address, allocate, rounded
+
+PANEL = 16
+_HALVES = {"panels": 1, "gated panels": 2}
+
+
+class Kind(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+class Weights:
+    """Each tensor is held once for each layout that the program reads it in, in the order of use."""
+
+    def __init__(
+        self, program: Mapping[str, Any], kinds: Mapping[str, Kind], read: Callable[[str], np.ndarray]
+    ) -> None:
+        operands = (operand for stage in program["stages"] for step in stage["steps"] for operand in step["operands"])
+        uses = dict.fromkeys((operand["weight"], operand["layout"]) for operand in operands if "weight" in operand)
+        used = {name for name, _ in uses}
+        uses |= dict.fromkeys((name, "plain") for name in kinds if name not in used)
+        sizes = {(name, layout): _bytes(kinds[name], layout) for name, layout in uses}
+        self.kinds, self._held = kinds, {}
+        block = allocate(sum(map(rounded, sizes.values())))
+        for (name, layout), size in sizes.items():
+            self._held[name, layout], block = block[:size], block[rounded(size) :]
+            _arrange(read(name), layout, self._held[name, layout])
+
+    @classmethod
+    def for_program(cls, program: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> "Weights":
+        return cls(program, {name: Kind(x.shape, x.dtype) for name, x in arrays.items()}, arrays.__getitem__)
+
+    def address(self, name: str, layout: str) -> int:
+        return address(self._held[name, layout])
+
+    def plain(self, name: str) -> np.ndarray:
+        """A copy of the tensor as the graph has it."""
+        shape, dtype = kind = self.kinds[name]
+        layout = next(layout for layout in ("plain", *_HALVES) if (name, layout) in self._held)
+        if layout == "plain":
+            return self._held[name, layout].view(dtype).reshape(shape).copy()
+        halves, panels, words, _ = grid = _grid(kind, layout)
+        rows = self._held[name, layout].view(np.int32).reshape(grid).swapaxes(2, 3).copy().reshape(halves, -1, words)
+        return np.ascontiguousarray(rows.view(dtype)[:, : shape[0] // halves, : shape[1]]).reshape(shape)
+
+
+def _grid(kind: Kind, layout: str) -> tuple[int, int, int, int]:
+    halves = _HALVES[layout]
+    return halves, -(-kind.shape[0] // halves // PANEL), -(-kind.shape[1] * kind.dtype.itemsize // 4), PANEL
+
+
+def _bytes(kind: Kind, layout: str) -> int:
+    return math.prod(kind.shape) * kind.dtype.itemsize if layout == "plain" else 4 * math.prod(_grid(kind, layout))
+
+
+def _arrange(array: np.ndarray, layout: str, memory: np.ndarray) -> None:
+    if layout == "plain":
+        memory.view(array.dtype)[:] = array.ravel()
+        return
+    halves, panels, words, _ = grid = _grid(Kind(array.shape, array.dtype), layout)
+    rows = array.reshape(halves, -1, array.shape[1])
+    padding = (0, 0), (0, panels * PANEL - rows.shape[1]), (0, words * 4 // array.itemsize - rows.shape[2])
+    rows = np.pad(rows, padding) if np.any(padding) else rows
+    memory.view(np.int32).reshape(grid)[:] = rows.view(np.int32).reshape(halves, panels, PANEL, words).swapaxes(2, 3)

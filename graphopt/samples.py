@@ -1,0 +1,85 @@
+"""Draws as many samples as a build needs, and keeps those that fit a pass apart from those that judge it."""
+
+import itertools
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from graphopt.errors import InputError
+from graphopt.ir import Graph
+from graphopt.ir.interpreter import bind
+from graphopt.ir.sizes import compute, product, symbol
+from graphopt.runtime.signature import Signature, is_tensor
+from graphopt.tracing.original import Inputs, Original
+
+# These bound a build's time and memory, whatever is offered. They count work, so that a build can be repeated.
+MULTIPLICATIONS = 8e11
+OUTPUT_VALUES = 1e8
+MOST_CALLS = 400
+FEWEST_CALLS = 6
+PIECES = 24  # a large batch is cut up, so that no call takes more than this share of the work
+
+
+@dataclass(frozen=True)
+class Samples:
+    fitting: list[Inputs]
+    judging: list[Inputs]
+
+
+def stream(samples: Any) -> Iterator[Any]:
+    """The samples one by one. A list is shuffled, since it may be sorted by length or label."""
+    if isinstance(samples, Mapping) or is_tensor(samples):
+        return iter([samples])
+    if isinstance(samples, str) or not isinstance(samples, Iterable):
+        raise InputError(f"samples must be an iterable of calls to the model, not {type(samples).__name__}")
+    if isinstance(samples, Sequence):
+        return (samples[i] for i in random.Random(0).sample(range(len(samples)), min(len(samples), MOST_CALLS)))
+    return iter(samples)
+
+
+def draw(samples: Iterable[Any], original: Original, graph: Graph, signature: Signature) -> Samples:
+    pieces = (piece for sample in samples for piece in _pieces(_checked(sample, original, signature), graph, signature))
+    taken, spent = [], 0.0
+    for piece in itertools.islice(pieces, MOST_CALLS):
+        taken.append(piece)
+        spent += _cost(graph, piece)
+        if spent >= 1 and len(taken) >= FEWEST_CALLS:
+            break
+    if len(taken) == 1:
+        taken = list(_pieces(taken[0], graph, signature, fewest=2))
+    return Samples(taken[1::3], [piece for number, piece in enumerate(taken) if number % 3 != 1])
+
+
+def _checked(sample: Any, original: Original, signature: Signature) -> Inputs:
+    try:
+        arrays, _ = signature.check(original.leaves(sample))
+    except InputError as error:
+        raise InputError(f"a sample does not fit the model: {error}") from error
+    return original.tensors(sample) | {name: torch.tensor(array) for name, array in arrays.items()}
+
+
+def _cost(graph: Graph, inputs: Inputs) -> float:
+    """The share of a build's allowance that a call takes."""
+    sizes = bind(graph, inputs)[1]
+    depths = {node: node.args[0].shape[-1] for node in graph.find("matmul", "linear")}
+    depths |= {node: 2 * node.args[1].shape[1] for node in graph.find("attention")}
+    work = sum(compute(product(node.shape), sizes) * compute(depth, sizes) for node, depth in depths.items())
+    return max(work / MULTIPLICATIONS, sum(compute(product(x.shape), sizes) for x in graph.outputs) / OUTPUT_VALUES)
+
+
+def _pieces(inputs: Inputs, graph: Graph, signature: Signature, fewest: int = 1) -> Iterator[Inputs]:
+    axes = {
+        node.attrs["name"]: node.shape.index(symbol("batch")) for node in graph.inputs if symbol("batch") in node.shape
+    }
+    if not axes or signature.conditions or signature.limits["batch"][0] > 1:
+        yield inputs
+        return
+    rows = bind(graph, inputs)[1][symbol("batch")]
+    axes |= {name: 0 for name, x in inputs.items() if name in signature.ignored and x.shape[:1] == (rows,)}
+    count = min(rows, max(fewest, round(_cost(graph, inputs) * PIECES)))
+    for part in range(count):
+        start, end = rows * part // count, rows * (part + 1) // count
+        yield {name: x.narrow(axes[name], start, end - start) if name in axes else x for name, x in inputs.items()}

@@ -1,0 +1,161 @@
+"""Captures a model with `torch.export`, and names the sizes that stay free."""
+
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.export import Dim, ExportedProgram
+
+from graphopt.errors import CaptureError, InputError
+from graphopt.ir.interpreter import resize
+from graphopt.ir.sizes import Size, floordiv, plain, symbol
+from graphopt.tracing.aten import RULES
+from graphopt.tracing.original import Inputs, Original
+
+_FUNCTIONS = {
+    "FloorDiv": floordiv,
+    "CleanDiv": floordiv,
+    "Mod": sympy.Mod,
+    "PythonMod": sympy.Mod,
+    "Min": sympy.Min,
+    "Max": sympy.Max,
+}
+
+
+@dataclass(frozen=True)
+class Exported:
+    program: ExportedProgram
+    example: Inputs
+    structure: Any
+    names: dict[Size, Size]  # torch's symbols, and ours
+    guards: list[Size]  # what the capture assumed of the sizes
+
+    def size(self, value: Any) -> Size:
+        """One of torch's sizes or conditions in our symbols."""
+        expression = getattr(getattr(value, "node", None), "expr", value)
+        if not isinstance(expression, sympy.Basic):
+            return expression
+        if expression.is_Atom:
+            return plain(self.names.get(expression, expression))
+        function = _FUNCTIONS.get(type(expression).__name__, expression.func)
+        return plain(function(*map(self.size, expression.args)))
+
+    def ranges(self) -> dict[Size, tuple[int, float]]:
+        """The least and the most of each symbol. Capture assumes two or more, so 1 stands for "not known to fail"."""
+        found: dict[Size, tuple[int, float]] = {}
+        for theirs, ours in self.names.items():
+            bounds, (least, most) = self.program.range_constraints[theirs], found.get(ours, (1, torch.inf))
+            found[ours] = max(least, int(bounds.lower) if bounds.lower > 2 else 1), min(most, float(bounds.upper))
+        return found
+
+
+class _Flat(torch.nn.Module):
+    def __init__(self, original: Original, names: Sequence[str]) -> None:
+        super().__init__()
+        self.model, self.call, self.names = original.model, original.call, names
+
+    def forward(self, *tensors: Tensor) -> list[Tensor]:
+        return self.call(dict(zip(self.names, tensors)))[0]
+
+
+def export(original: Original, samples: Sequence[Inputs]) -> Exported:
+    groups = _free_axes(samples)
+    example = _example(original, samples[0], groups)
+    with original.inference():
+        results, structure = original.call({name: x.clone() for name, x in example.items()})
+    if not results:
+        raise CaptureError("the model returns no tensor")
+    dynamic = tuple({axis: Dim.AUTO for axis in range(x.ndim) if (name, axis) in groups} for name, x in example.items())
+    try:
+        with original.inference():
+            inputs = tuple(x.clone() for x in example.values())
+            program = torch.export.export(_Flat(original, list(example)), inputs, dynamic_shapes=(dynamic,))
+            program = program.run_decompositions(_decompositions())
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise CaptureError(
+            f"torch.export cannot capture the model{_users_line(error)}: {reason}. "
+            "Branches and loops must not depend on the values of tensors"
+        ) from error
+    stated = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")}
+    fakes = dict(zip(example, (stated[str(name)] for name in program.graph_signature.user_inputs)))
+    sizes = {place: fakes[place[0]].shape[place[1]] for place in groups}
+    free = {place: size.node for place, size in sizes.items() if isinstance(size, torch.SymInt)}
+    names = _name_symbols({place: node.expr for place, node in free.items() if node.expr.is_Symbol}, groups)
+    shapes = next((node.shape_env for node in free.values()), None)
+    guards = [shapes.replace(guard.expr) for guard in shapes.guards] if shapes else []
+    return Exported(program, example, structure, names, guards)
+
+
+def _free_axes(samples: Sequence[Inputs]) -> dict[tuple[str, int], Any]:
+    """The axes that may vary, each with a key that it shares with those that vary with it."""
+    groups = {}
+    for name, x in samples[0].items():
+        if any(name not in sample or sample[name].ndim != x.ndim for sample in samples):
+            raise InputError(f"every sample must hold {name}, with {x.ndim} axes as in the first")
+        for axis in range(x.ndim):
+            sizes = tuple(sample[name].shape[axis] for sample in samples)
+            is_length = axis == 1 and x.ndim <= 3
+            if axis == 0 or is_length or len(set(sizes)) > 1:
+                # A decoder's length is its own even if every sample is padded to the encoder's.
+                groups[name, axis] = axis, sizes, axis > 0 and name.startswith("decoder_")
+    return groups
+
+
+def _example(original: Original, sample: Inputs, groups: dict[tuple[str, int], Any]) -> Inputs:
+    """The sample with a small batch. Export fixes any size that is 1, so those grow where the model allows it."""
+
+    def attempt(inputs: Inputs, keys: set[Any]) -> Inputs:
+        changed = dict(inputs)
+        for (name, axis), key in groups.items():
+            if key in keys:
+                changed[name] = resize(changed[name], axis, 2 + axis)
+        original(changed)
+        return changed
+
+    keys = list(dict.fromkeys(groups.values()))
+    wanted = [key for key in keys if key[0] == 0 or key[1][0] == 1]
+    for choice in [set(wanted), *({key} for key in wanted)]:
+        try:
+            return attempt(sample, choice)
+        except Exception:  # then these axes are not free: a sample that the model itself refuses is reported below
+            continue
+    try:
+        return attempt(sample, set())
+    except Exception as error:
+        raise InputError(f"the model fails on its first sample{_users_line(error)}: {error}") from error
+
+
+def _name_symbols(free: dict[tuple[str, int], Size], groups: dict[tuple[str, int], Any]) -> dict[Size, Size]:
+    classes: list[set[Any]] = []
+    for place, theirs in free.items():
+        joined = [members for members in classes if members & {theirs, groups[place]}]
+        if not joined:
+            classes.append(set())
+            joined = classes[-1:]
+        joined[0].update({theirs, groups[place]}, *joined)
+        classes = [members for members in classes if all(members is not other for other in joined[1:])]
+    labels = ["batch", "length", *(f"length{number}" for number in range(2, len(classes)))]
+    if not any(axis == 0 for _, axis in free):
+        labels = [*labels[1:], "length0"]
+    return {theirs: symbol(label) for members, label in zip(classes, labels) for theirs in members & set(free.values())}
+
+
+def _decompositions() -> Any:
+    """Core ATen, except for what the importer takes whole."""
+    table = torch.export.default_decompositions()
+    for op in list(table.keys()):
+        if op.namespace == "aten" and op.overloadpacket.__name__ in RULES:
+            table.pop(op)
+    return table
+
+
+def _users_line(error: BaseException) -> str:
+    ours = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<")
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
+    return f" at {frames[-1].filename}:{frames[-1].lineno} (`{frames[-1].line}`)" if frames else ""

@@ -1,0 +1,8 @@
+"""Rewrites of the graph. The exact ones always run; the lossy ones are held to the quality budget."""
+
+from graphopt.passes.base import Context, Pass
+from graphopt.passes.fuse import Fuse
+from graphopt.passes.int8 import Int8
+from graphopt.passes.pipeline import EXACT, LOSSY, apply_all, parse
+
+__all__ = ["EXACT", "LOSSY", "Context", "Fuse", "Int8", "Pass", "apply_all", "parse"]

@@ -1,0 +1,60 @@
+"""The order of the passes, and their names."""
+
+import re
+from collections.abc import Hashable, Iterable
+from dataclasses import fields
+from typing import Any
+
+from graphopt.errors import GraphError, OptionError
+from graphopt.ir import Graph, verify
+from graphopt.ir.interpreter import bind
+from graphopt.passes.absorb import Absorb
+from graphopt.passes.attention import Attention
+from graphopt.passes.base import Context, Pass
+from graphopt.passes.feed_forward import FeedForward
+from graphopt.passes.idioms import Idioms
+from graphopt.passes.int8 import Int8
+from graphopt.passes.masks import Masks
+from graphopt.passes.merge import MergeProjections
+from graphopt.passes.packing import Packing
+from graphopt.passes.rotary import Rotary
+from graphopt.passes.selection import RowSelection
+from graphopt.passes.simplify import Simplify
+
+_RECOGNISE = Simplify(), Idioms(), Absorb(), Rotary(), Attention(), Simplify(), Masks()
+_SKIP_WORK = Packing(), Simplify(), RowSelection(), Simplify()
+EXACT = (*_RECOGNISE, *_SKIP_WORK, Absorb(), FeedForward(), MergeProjections(), Simplify())
+LOSSY: dict[str, type[Pass]] = {"int8": Int8}
+
+
+def apply_all(passes: Iterable[Pass], graph: Graph, context: Context) -> Graph:
+    verified: set[Hashable] = context.cache.setdefault("verified", set())
+    for step in passes:
+        graph = step.apply(graph, context)
+        try:
+            verify(graph, bind(graph, context.example)[1], verified)
+        except GraphError as error:
+            raise GraphError(f"after the {step.name} pass, {error}") from error
+    return graph
+
+
+def parse(spelling: Pass | str | dict[str, Any]) -> Pass:
+    """A pass from an entry of a recipe, or from a name with options, such as `int8:ranges=fixed:smoothing=0.5`."""
+    if isinstance(spelling, Pass):
+        return spelling
+    if isinstance(spelling, dict):
+        options = dict(spelling)
+        name = options.pop("pass", "")
+    else:
+        name, *settings = str(spelling).strip().split(":")
+        options = {key: _value(text) for key, _, text in (setting.partition("=") for setting in settings)}
+    if name not in LOSSY:
+        raise OptionError(f"there is no pass named {name!r}; the passes to choose from are {', '.join(LOSSY)}")
+    known = [field.name for field in fields(LOSSY[name])]
+    if unknown := [key for key in options if key not in known]:
+        raise OptionError(f"{name} has no option {unknown[0]!r}; it has {', '.join(known)}")
+    return LOSSY[name](**options)
+
+
+def _value(text: str) -> float | str:
+    return float(text) if re.fullmatch(r"-?\d*\.?\d+", text) else text
