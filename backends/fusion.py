@@ -1,6 +1,6 @@
 """Decides which nodes are stored. Every other node is computed inside the kernel that reads it."""
 
-from graphopt.backends.primitives import LAYOUT_TABLES
+from graphopt.backends.primitives import LAYOUT_TABLES, is_integer, outliers_of
 from graphopt.ir import Graph, Node, ancestry
 from graphopt.ir.ops import ELEMENTWISE, REDUCTIONS, VIEWS
 from graphopt.ir.sizes import is_static, product, quotient
@@ -32,8 +32,7 @@ def direct_reads(node: Node) -> list[Node] | None:
     """What a hand-written kernel reads from memory. None for a node that is computed row by row."""
     if node.op == "linear":
         x, _, _, residual = node.args
-        is_integer = x.op == "dequantize" and node.args[1].op == "dequantize_weight"
-        rows = [base(part) for part in x.args] if is_integer else [columns_of(x)[0]]
+        rows = [base(part) for part in (*x.args, outliers_of(node)) if part] if is_integer(node) else [columns_of(x)[0]]
         return rows + ([columns_of(residual)[0]] if residual else [])
     if node.op == "attention":
         return [columns_of(x)[0] for x in node.args[:3]] + [base(x) for x in node.args[3:] if x]

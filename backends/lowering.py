@@ -1,14 +1,17 @@
 """Turns a graph into steps."""
 
 from collections import defaultdict
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from graphopt.backends.fusion import base, columns_of, direct_reads, inlined, is_literal, stored_nodes
-from graphopt.backends.primitives import LAYOUT_TABLES, to_primitives
+from graphopt.backends.pairing import pair_sums
+from graphopt.backends.primitives import LAYOUT_TABLES, is_integer, outliers_of, to_primitives
 from graphopt.backends.steps import Attention, Layout, Matmul, Matrix, Read, Rows, Step
-from graphopt.ir import Graph, Node, Size, build
+from graphopt.ir import Graph, Node, Size, build, evaluate
 from graphopt.ir.ops import ELEMENTWISE, REDUCTIONS
 from graphopt.ir.sizes import is_static, product
 
@@ -36,6 +39,18 @@ def _with_own_outputs(graph: Graph) -> Graph:
     return graph.with_outputs(outputs)
 
 
+def _as_float(weight: Node) -> Tensor:
+    return evaluate([weight], {}, {})[0]
+
+
+def _columns(weight: Node, bias: Node | None, outlier_weights: Node | None = None) -> Tensor:
+    rows = [bias.tensor if bias else torch.zeros(weight.shape[0])]
+    if weight.op == "dequantize_weight":
+        codes, scale = (part.tensor for part in weight.args)
+        rows += [scale, scale * codes.sum(1, dtype=torch.int32)]
+    return torch.stack([*rows, *(outlier_weights.tensor.T if outlier_weights else ())])
+
+
 class _Lowering:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.stored = graph, stored_nodes(graph)
@@ -43,7 +58,7 @@ class _Lowering:
         self.counts = {x.attrs["count"]: product(x.args[0].shape) for x in layouts if x.attrs["count"] != x.shape[0]}
         self.groups = self._groups()
         self.dtypes = self._dtypes()
-        self.columns: dict[tuple[Node, ...], Node] = {}
+        self.derived: dict[Hashable, Node] = {}
 
     def lowered(self) -> Lowered:
         makers = {"linear": self._matmul, "attention": self._attention, "token_spans": self._layout}
@@ -54,18 +69,21 @@ class _Lowering:
         return Lowered(self.graph.inputs, steps, self.graph.outputs, self.dtypes, counts)
 
     def _groups(self) -> dict[Node, list[Node]]:
-        """The nodes that each step writes. A quantize joins its range, and the norm before it."""
+        """The nodes that each step writes. A quantize joins its range, its outliers, and the norm before it."""
         groups: dict[Node, list[Node]] = {}
+        outliers = {node.args[0].args[0]: x for node in self.graph.find("linear") if (x := outliers_of(node))}
+        apart = self.stored - set(outliers.values())
         for node in self.graph.nodes:
-            if node not in self.stored or node.op in ("input", "constant", "minmax", *LAYOUT_TABLES[1:]):
+            if node not in apart or node.op in ("input", "constant", "minmax", *LAYOUT_TABLES[1:]):
                 continue
-            roots = [node.args[1], node] if node.op == "quantize" and node.args[1].op == "minmax" else [node]
-            sources = [x for x in inlined(roots, self.stored)[1] if x.op != "constant"] if node.op == "quantize" else []
-            is_after_norm = [x.op for x in sources] == ["norm"] and sources[0].shape == node.shape
-            is_after_norm = is_after_norm and all(
-                x.op in ELEMENTWISE for x in inlined(roots, self.stored)[0] if x not in roots
-            )
-            groups.setdefault(sources[0] if is_after_norm else node, []).extend(roots)
+            if node.op != "quantize":
+                groups[node] = [node]
+                continue
+            roots = [x for x in (outliers.get(node), node.args[1], node) if x and x.op != "constant"]
+            nodes, leaves = inlined(roots, self.stored)
+            sources = [(x.op, x.shape) for x in leaves if x.op != "constant"]
+            is_after_norm = sources == [("norm", node.shape)] and all(x.op in ELEMENTWISE or x in roots for x in nodes)
+            groups.setdefault(next(x for x in leaves if x.op == "norm") if is_after_norm else node, []).extend(roots)
         return groups
 
     def _dtypes(self) -> dict[Node, torch.dtype]:
@@ -85,35 +103,40 @@ class _Lowering:
 
     def _matmul(self, node: Node) -> Step:
         x, weight, bias, residual = node.args
-        rows, is_integer = product(node.shape[:-1]), x.op == "dequantize" and weight.op == "dequantize_weight"
-        if weight.op == "dequantize_weight" and not is_integer:
-            weight = build.constant(weight.args[0].tensor * weight.args[1].tensor[:, None])
-        bounds = [base(x.args[1])] if is_integer else []
-        is_fixed = is_integer and product(bounds[0].shape) == 2 and is_static(bounds[0].shape)
-        matrix, read = self._matrix(x.args[0] if is_integer else x, rows)
+        rows, gated, outliers = product(node.shape[:-1]), node.attrs.get("gated", False), outliers_of(node)
+        codes, bounds = x.args if is_integer(node) else (x, None)
+        values = weight.args[0] if bounds else self._derived(_as_float, weight)
+        matrix, read = self._matrix(codes, rows)
         added, added_read = self._matrix(residual, rows) if residual else (None, None)
-        gated = node.attrs.get("gated", False)
         kernel = Matmul(
-            matrix, x.shape[-1], node.shape[-1], self.dtypes[node], node.attrs.get("activation"), gated, added, is_fixed
+            matrix,
+            depth=x.shape[-1],
+            width=node.shape[-1],
+            dtype=self.dtypes[node],
+            activation=node.attrs.get("activation"),
+            gated=gated,
+            residual=added,
+            fixed_bounds=bool(bounds and bounds.op == "constant"),
+            bits=x.attrs["bits"] if bounds else 8,
+            outliers=outliers.shape[-1] if outliers else 0,
         )
         reads = [
             read,
-            Read(weight.args[0] if is_integer else weight, layout="gated panels" if gated else "panels"),
-            Read(self._columns(weight, bias)),
-            *(Read(part, by_row=not is_fixed) for part in bounds),
-            *([added_read] if added_read else []),
+            Read(values, layout="gated panels" if gated else "panels"),
+            Read(self._derived(_columns, weight if bounds else values, *(bias.args[2:0:-1] if outliers else [bias]))),
+            bounds and Read(base(bounds), by_row=True),
+            kernel.bits == 7 and Read(self._derived(pair_sums, values)),
+            outliers and Read(outliers, by_row=True),
+            added_read,
         ]
-        return Step(kernel, reads, [node], rows, product(weight.shape) // (4 if is_integer else 1))
+        return Step(kernel, [x for x in reads if x], [node], rows, product(weight.shape) // (4 if bounds else 1))
 
-    def _columns(self, weight: Node, bias: Node | None) -> Node:
-        key = (*(weight.operands or [weight]), *([bias] if bias else []))
-        if key not in self.columns:
-            rows = [bias.tensor if bias else torch.zeros(weight.shape[0])]
-            if weight.op == "dequantize_weight":
-                codes, scale = (part.tensor for part in weight.args)
-                rows += [scale, scale * codes.sum(1, dtype=torch.int32)]
-            self.columns[key] = build.constant(torch.stack(rows))
-        return self.columns[key]
+    def _derived(self, make: Callable[..., Tensor], *sources: Node | None) -> Node:
+        """A constant worked out from others. Layers that share those share it."""
+        key = make.__name__, *sources
+        if key not in self.derived:
+            self.derived[key] = build.constant(make(*sources))
+        return self.derived[key]
 
     def _attention(self, node: Node) -> Step:
         query, key, value, *tables, bias = node.args
@@ -166,4 +189,6 @@ class _Lowering:
             return False
         if node.op in REDUCTIONS or node.op in ("slice", "cat", "cumsum"):
             return node.attrs["dim"] >= self._lead(node)
+        if node.op == "index":
+            return x is node.args[0] and len(node.operands) == 2 and not any(node.args[1][: self._lead(node)])
         return node.op in ELEMENTWISE or node.op in ("reshape", "rotary", "norm", "minmax", "quantize", "dequantize")

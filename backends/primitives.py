@@ -56,8 +56,19 @@ def to_primitives(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
+def is_integer(linear: Node) -> bool:
+    return linear.args[0].op == "dequantize" and linear.args[1].op == "dequantize_weight"
+
+
+def outliers_of(linear: Node) -> Node | None:
+    """The few channels whose product, a small linear in the place of the bias, an integer linear adds in float."""
+    bias = linear.args[2]
+    return bias.args[0] if is_integer(linear) and bias and bias.op == "linear" and bias.args[0].op == "index" else None
+
+
 def _has_kernel(linear: Node) -> bool:
     _, weight, bias, _ = linear.args
+    bias = bias.args[2] if outliers_of(linear) else bias
     return (
         linear.dtype == torch.float32
         and weight.op in ("constant", "dequantize_weight")

@@ -30,7 +30,10 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Matmul(Kernel):
-    """Reads x, weights, columns, [bounds], [residual]. `columns` holds rows of bias, [scale, scale * sum]."""
+    """Reads x, weights, columns, [bounds], [pair sums], [outliers], [residual].
+
+    `columns` holds a row of biases, then for integers the scales, scale * sum, and each outlier channel's weights.
+    """
 
     x: Matrix  # uint8 for the integer kernel
     depth: int
@@ -40,6 +43,8 @@ class Matmul(Kernel):
     gated: bool = False
     residual: Matrix | None = None
     fixed_bounds: bool = False
+    bits: int = 8  # with 7, there are pair sums: see `pairing`
+    outliers: int = 0
 
     @property
     def quantized(self) -> bool:

@@ -11,7 +11,7 @@ import torch
 
 from graphopt import assets, samples, summary
 from graphopt.assets import to_bytes
-from graphopt.backends.cpu.compiler import compile_graph
+from graphopt.backends.cpu.compiler import compile_graph, seven_bits_are_faster
 from graphopt.budget import Candidate, Recipe, within_budget
 from graphopt.errors import GraphError, InputError, OptionError, QualityError, UnsupportedError
 from graphopt.ir import Graph
@@ -52,7 +52,7 @@ def optimize(
     score, where higher is better. `tokenizer` is saved with the model, and `progress` is told each of `STAGES`.
     """
     _check_options(max_drop, metric, target, backend)
-    threads, recipe = thread_count(threads), _recipe(passes)
+    threads, asked = thread_count(threads), _recipe(passes)
     files = assets.model_assets(model) | assets.tokenizer_assets(tokenizer)
     traced = _trace(model, samples, max_length, progress)
     progress("running the original")
@@ -80,8 +80,11 @@ def optimize(
     def retreats(steps: Recipe, position: int) -> Sequence[Pass]:
         return steps[position].retreats(graph_after(steps[:position]), traced.context)
 
-    for end, step in enumerate(recipe if passes else (), 1):
-        if not isinstance(step, Fuse) and graph_after(recipe[:end]).outputs == graph_after(recipe[: end - 1]).outputs:
+    recipe: Recipe = ()
+    for step in asked:
+        before = graph_after(recipe)
+        recipe = (*recipe, step.settled(before, traced.context))
+        if passes and not isinstance(step, Fuse) and graph_after(recipe).outputs == before.outputs:
             raise OptionError(f"the {step.name} pass changes nothing in this model: {step.needs}")
     best = within_budget(recipe, max_drop, attempt, retreats)
     is_exact = best.graph.outputs == graph_after((Fuse(),)).outputs
@@ -124,7 +127,7 @@ def _trace(model: torch.nn.Module, calls: Any, max_length: int | None, progress:
     captured = capture(original, [original.tensors(sample) for sample in first], max_length)
     drawn = samples.draw(itertools.chain(first, rest), original, captured.graph, captured.signature)
     progress("rewriting")
-    context = Context(drawn.judging[0], drawn.fitting)
+    context = Context(drawn.judging[0], drawn.fitting, seven_bits_are_faster=seven_bits_are_faster)
     return _Traced(original, captured.signature, apply_all(EXACT, captured.graph, context), context, drawn.judging)
 
 

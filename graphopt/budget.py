@@ -19,6 +19,9 @@ class Candidate(NamedTuple):
     quality: Quality
     seconds: float
 
+    def holds(self, max_drop: float) -> bool:
+        return self.quality.drop <= max_drop * min(step.budget_share for step in self.recipe)
+
 
 def within_budget(
     recipe: Recipe,
@@ -29,7 +32,7 @@ def within_budget(
     """The first candidate that holds. If none does, the most careful."""
     best = attempt(recipe)
     for position in reversed(range(len(recipe))):
-        if max_drop is None or best.quality.drop <= max_drop:
+        if max_drop is None or best.holds(max_drop):
             break
         recipes = [
             (*best.recipe[:position], step, *best.recipe[position + 1 :]) for step in retreats(best.recipe, position)
@@ -41,11 +44,11 @@ def within_budget(
 def _least_retreat(recipes: list[Recipe], max_drop: float, attempt: Callable[[Recipe], Candidate]) -> Candidate:
     """A few layers mostly do the harm, so the search doubles from the start and then halves."""
     failed, held = -1, 0
-    while (best := attempt(recipes[held])).quality.drop > max_drop and held < len(recipes) - 1:
+    while not (best := attempt(recipes[held])).holds(max_drop) and held < len(recipes) - 1:
         failed, held = held, min(2 * held + 1, len(recipes) - 1)
-    while best.quality.drop <= max_drop and held - failed > 1:
+    while best.holds(max_drop) and held - failed > 1:
         middle = (failed + held) // 2
-        if (candidate := attempt(recipes[middle])).quality.drop <= max_drop:
+        if (candidate := attempt(recipes[middle])).holds(max_drop):
             best, held = candidate, middle
         else:
             failed = middle

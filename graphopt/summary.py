@@ -8,12 +8,16 @@ from graphopt.passes import Int8
 def layer_counts(exact: Graph, final: Graph) -> dict[str, list[int]]:
     """For each rewrite, the layers that got it and those that could have."""
     attention, linears, tables = (final.find(op) for op in ("attention", "linear", "embedding"))
+    outliers = {node.args[2] for node in linears}
+    linears = [node for node in linears if node not in outliers]
     missed = [node for node in final.find("softmax") if any(user and user.op == "matmul" for user in final.users[node])]
+    rounded = [node.args[0] for node in linears if node.args[0].op == "dequantize"]
     return {
         "fused attention": [len(attention), len(attention) + len(missed)],
         "packed attention": [sum(node.args[5] is not None for node in attention), len(attention)],
         "feed-forward": [len(exact.find("ffn"))] * 2,
         "int8 linear": [sum(node.args[1].op == "dequantize_weight" for node in linears), len(linears)],
+        "at 7 bits": [sum(node.attrs["bits"] == 7 for node in rounded), len(rounded)],
         "int8 embedding": [sum(node.args[0].op == "dequantize_weight" for node in tables), len(tables)],
     }
 

@@ -1,13 +1,15 @@
 """What a pass is, and what it may know besides the graph."""
 
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor
 
 from graphopt.ir import Graph, Node
+
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -16,7 +18,14 @@ class Context:
     samples: Sequence[dict[str, Tensor]] = ()  # to fit to; quality is judged on others
     notes: list[str] = field(default_factory=list)  # what was left alone, and why
     real_positions: dict[int, Node] = field(default_factory=dict)  # for each output that has padding, where it has none
-    cache: dict[Hashable, Any] = field(default_factory=dict)  # for work that several candidates share
+    seven_bits_are_faster: Callable[[], bool] = lambda: False  # on the target
+    _done: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, key: Hashable, work: Callable[[], Result]) -> Result:
+        """For work that several layers or candidates share."""
+        if key not in self._done:
+            self._done[key] = work()
+        return self._done[key]
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -32,6 +41,15 @@ class Pass:
 
     def apply(self, graph: Graph, context: Context) -> Graph:
         raise NotImplementedError
+
+    def settled(self, graph: Graph, context: Context) -> "Pass":
+        """The pass with the options that were left unset chosen, so that a recipe builds the same model anywhere."""
+        return self
+
+    @property
+    def budget_share(self) -> float:
+        """How much of the quality budget a model with this pass may use."""
+        return 1.0
 
     def retreats(self, graph: Graph, context: Context) -> Sequence["Pass"]:
         """Ever more careful versions of a lossy pass, for when it breaks the budget. The last changes nothing."""

@@ -25,8 +25,10 @@ class Activations:
 
 def observe(graph: Graph, context: Context) -> Mapping[Node, Activations]:
     """What enters each linear."""
-    if ("activations", graph) in context.cache:
-        return context.cache["activations", graph]
+    return context.once(("activations", graph), lambda: _observe(graph, context))
+
+
+def _observe(graph: Graph, context: Context) -> Mapping[Node, Activations]:
     readers = {node.args[0]: node for node in graph.find("linear")}
     parts: dict[Node, list[Activations]] = defaultdict(list)
     random = torch.Generator().manual_seed(0)
@@ -44,7 +46,7 @@ def observe(graph: Graph, context: Context) -> Mapping[Node, Activations]:
         for node, value in values.items():
             record(node, value)
         evaluate(readers, values, sizes, record)
-    context.cache["activations", graph] = {
+    return {
         node: Activations(
             torch.cat([part.rows for part in found]),
             torch.stack([part.low for part in found]).amin(0),
@@ -52,7 +54,6 @@ def observe(graph: Graph, context: Context) -> Mapping[Node, Activations]:
         )
         for node, found in parts.items()
     }
-    return context.cache["activations", graph]
 
 
 def rank_by_harm(graph: Graph, changes: Mapping[Node, Node], context: Context) -> list[Node]:

@@ -9,13 +9,14 @@ import dataclasses
 import fnmatch
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from graphopt.errors import OptionError, QualityError
 from graphopt.ir import Graph, Node
-from graphopt.ir.build import constant, elementwise
+from graphopt.ir.build import constant, elementwise, linear
 from graphopt.ir.ops import VIEWS
 from graphopt.ir.sizes import product
 from graphopt.passes.base import Context, Pass
@@ -23,13 +24,18 @@ from graphopt.passes.calibration import Activations, observe, rank_by_harm
 from graphopt.passes.smoothing import Smoothing, choose_smoothing
 
 _DEEPEST = 2**16  # more inputs than this could overflow a 32-bit sum
+_SHALLOWEST = 192  # with fewer inputs, seven bits are no faster
 
 
 @dataclass(frozen=True)
 class Int8(Pass):
+    """Layers are named as the report names them, and * is a wildcard."""
+
     ranges: str = "token"  # or "fixed": one range for each layer, from the samples
     smoothing: float | None = None  # the share of each channel's spread that moves into the weights; None: chosen
-    keep_float: tuple[str, ...] = ()  # layers as the report names them; * is a wildcard
+    bits: int | None = None  # 8, or 7, which some processors multiply faster; None: 7 if this one does
+    keep_8_bits: tuple[str, ...] = ()
+    keep_float: tuple[str, ...] = ()
 
     after_fusion = True
     NARROWEST = 16  # fewer outputs than this, as in a classifier's head, cost no time and decide the answer
@@ -40,56 +46,92 @@ class Int8(Pass):
             raise OptionError(f"int8's ranges are 'token' or 'fixed', not {self.ranges!r}")
         if self.smoothing is not None and not (isinstance(self.smoothing, int | float) and 0 <= self.smoothing <= 1):
             raise OptionError(f"int8's smoothing is a number from 0 to 1, not {self.smoothing!r}")
-        names = (self.keep_float,) if isinstance(self.keep_float, str) else tuple(self.keep_float)
-        object.__setattr__(self, "keep_float", names)
+        if self.bits not in (None, 7, 8):
+            raise OptionError(f"int8's bits are 7 or 8, not {self.bits!r}")
+        for option in ("keep_8_bits", "keep_float"):
+            names = getattr(self, option)
+            object.__setattr__(self, option, (names,) if isinstance(names, str) else tuple(names))
+
+    @property
+    def budget_share(self) -> float:
+        """The last bit buys less time than the others did, so it must come cheap."""
+        return 0.25 if self.bits == 7 else 1.0
+
+    def settled(self, graph: Graph, context: Context) -> Pass:
+        narrow = dataclasses.replace(self, bits=7)
+        is_safe = self.ranges == "token" and self.smoothing != 0 and len(context.samples) > 0
+        has_use = self.bits != 8 and 7 in narrow._bits(graph).values()
+        is_wanted = has_use and (self.bits == 7 or (is_safe and context.seven_bits_are_faster()))
+        return narrow if is_wanted else dataclasses.replace(self, bits=8)
 
     def apply(self, graph: Graph, context: Context) -> Graph:
-        return graph.replace({node: self._quantized(node, graph, context) for node in self._chosen(graph).values()})
+        return graph.replace(self._changes(graph, context))
 
     def retreats(self, graph: Graph, context: Context) -> list[Pass]:
-        chosen = self._chosen(graph)
-        order = rank_by_harm(graph, {node: self._quantized(node, graph, context) for node in chosen.values()}, context)
-        names = sorted(chosen, key=lambda name: order.index(chosen[name]))
-        return [dataclasses.replace(self, keep_float=(*self.keep_float, *names[: n + 1])) for n in range(len(names))]
+        """First back to 8 bits, then to float."""
+        names, bits = {node: name for name, node in layers(graph).items()}, self._bits(graph)
+        order = rank_by_harm(graph, self._changes(graph, context), context)
+        narrow, every = [names[node] for node in order if bits[node] == 7], [names[node] for node in order]
+        wide = dataclasses.replace(self, bits=8, keep_8_bits=())
+        return [
+            *(dataclasses.replace(self, keep_8_bits=(*self.keep_8_bits, *narrow[:n])) for n in range(1, len(narrow))),
+            *([wide] if narrow else []),
+            *(dataclasses.replace(wide, keep_float=(*self.keep_float, *every[: n + 1])) for n in range(len(every))),
+        ]
 
-    def _chosen(self, graph: Graph) -> dict[str, Node]:
+    def _bits(self, graph: Graph) -> dict[Node, int]:
+        """The layers to change, and the bits that each gets."""
         every = layers(graph)
-        kept: set[str] = set()
-        for pattern in self.keep_float:
-            if not (matches := [pattern] if pattern in every else fnmatch.filter(every, pattern)):
-                raise OptionError(f"int8 has no layer {pattern!r} to keep in float; its first are {list(every)[:3]}")
-            kept.update(matches)
-        return {name: node for name, node in every.items() if name not in kept}
+        wide, kept = (_matching(patterns, every) for patterns in (self.keep_8_bits, self.keep_float))
 
-    def _quantized(self, node: Node, graph: Graph, context: Context) -> Node:
-        key = "int8", self.ranges, self.smoothing, node
-        if key not in context.cache:
+        def gains(node: Node) -> bool:  # a tied weight is not smoothed, and may be a table of words too
+            return node.op == "linear" and min(node.args[1].shape) >= _SHALLOWEST and len(graph.users[node.args[1]]) == 1
+
+        chosen = (node for node in every.values() if node not in kept)
+        return {node: 7 if self.bits == 7 and node not in wide and gains(node) else 8 for node in chosen}
+
+    def _changes(self, graph: Graph, context: Context) -> dict[Node, Node]:
+        def changed(node: Node, bits: int) -> Node:
             if node.op == "attention":
-                context.cache[key] = node.but(attrs={**node.attrs, "half": True})
-            elif node.op == "embedding":
-                context.cache[key] = node.but(args=(_weight(node.args[0].tensor, node, context), node.args[1]))
-            else:
-                context.cache[key] = self._linear(node, graph, context)
-        return context.cache[key]
+                return node.but(attrs={**node.attrs, "half": True})
+            if node.op == "embedding":
+                return node.but(args=(_weight(node.args[0], None, bits, context), node.args[1]))
+            return self._linear(node, bits, graph, context)
 
-    def _linear(self, node: Node, graph: Graph, context: Context) -> Node:
+        return {
+            node: context.once(("int8", self.ranges, self.smoothing, bits, node), partial(changed, node, bits))
+            for node, bits in self._bits(graph).items()
+        }
+
+    def _linear(self, node: Node, bits: int, graph: Graph, context: Context) -> Node:
         x, weight, bias, residual = node.args
         seen = observe(graph, context).get(x) if self.smoothing != 0 or self.ranges == "fixed" else None
         if self.ranges == "fixed" and not seen:
             raise OptionError("fixed ranges need samples to fit to, besides those that judge: give two rows or more")
-        is_tied = len(graph.users[weight]) > 1  # smoothing would make a second copy
-        smoothing = choose_smoothing(seen, weight.tensor, self.smoothing, self.ranges) if seen and not is_tied else None
-        values = weight.tensor
+        smoothing = None
+        if seen and len(graph.users[weight]) == 1:  # smoothing a tied weight would make a second copy
+            choose = partial(choose_smoothing, seen, weight.tensor, self.smoothing, self.ranges)
+            smoothing = context.once(("smoothing", self.ranges, self.smoothing, node), choose)
         if smoothing:
+            bias = constant(weight.tensor @ smoothing.centre + (bias.tensor if bias else 0))
+            if count := len(smoothing.outliers):
+                outliers = Node("index", (x, (*[None] * (x.rank - 1), constant(smoothing.outliers))), (*x.shape[:-1], count), x.dtype)
+                bias = linear(outliers, constant(weight.tensor[:, smoothing.outliers]), bias)
             x = elementwise("add", elementwise("mul", x, constant(smoothing.factor)), constant(smoothing.offset))
-            bias = constant(values @ smoothing.centre + (bias.tensor if bias else 0))
-            values = values / smoothing.factor
         bounds = constant(_fixed(seen, smoothing)) if seen and self.ranges == "fixed" else None
         bounds = bounds or Node("minmax", (x,), (*x.shape[:-1], 2), x.dtype)
-        codes = Node("quantize", (x, bounds), x.shape, torch.uint8)
-        return node.but(
-            args=(Node("dequantize", (codes, bounds), x.shape, x.dtype), _weight(values, node, context), bias, residual)
-        )
+        codes = Node("quantize", (x, bounds), x.shape, torch.uint8, {"bits": bits})
+        rounded = Node("dequantize", (codes, bounds), x.shape, x.dtype, {"bits": bits})
+        return node.but(args=(rounded, _weight(weight, smoothing, bits, context), bias, residual))
+
+
+def _matching(patterns: tuple[str, ...], every: dict[str, Node]) -> set[Node]:
+    found: set[Node] = set()
+    for pattern in patterns:
+        if not (matches := [pattern] if pattern in every else fnmatch.filter(every, pattern)):
+            raise OptionError(f"int8 has no layer {pattern!r}; its first are {', '.join(list(every)[:3])}")
+        found.update(every[name] for name in matches)
+    return found
 
 
 def layers(graph: Graph) -> dict[str, Node]:
@@ -114,18 +156,16 @@ def _can_change(node: Node) -> bool:
     return node.op == "attention" and not node.attrs.get("half")
 
 
-def _weight(values: Tensor, layer: Node, context: Context) -> Node:
-    key = "int8 weight", values  # tied weights stay one tensor
-    if key in context.cache:
-        return context.cache[key]
-    scale = torch.maximum(values.amax(1), -values.amin(1)) / 127
-    if not scale.isfinite().all():
-        raise QualityError(f"the weights of {layer.origin} are not finite, so they have no range")
-    codes = (values / scale.clamp(min=1e-30)[:, None]).round_().to(torch.int8)
-    result = Node("dequantize_weight", (constant(codes), constant(scale)), values.shape, torch.float32)
-    if any(x.op == "constant" and x.tensor is values for x in layer.operands):
-        context.cache[key] = result
-    return result
+def _weight(weight: Node, smoothing: Smoothing | None, bits: int, context: Context) -> Node:
+    def rounded() -> Node:
+        values = weight.tensor * smoothing.inverse if smoothing else weight.tensor
+        scale = torch.maximum(values.amax(1), -values.amin(1)) / (2 ** (bits - 1) - 1)
+        if not scale.isfinite().all():
+            raise QualityError(f"the weights of {weight.origin} are not finite, so they have no range")
+        codes = (values / scale.clamp(min=1e-30)[:, None]).round_().to(torch.int8)
+        return Node("dequantize_weight", (constant(codes), constant(scale)), values.shape, torch.float32)
+
+    return rounded() if smoothing else context.once(("int8 weight", bits, weight), rounded)  # tied ones stay one
 
 
 def _fixed(seen: Activations, smoothing: Smoothing | None) -> Tensor:

@@ -4,7 +4,6 @@ linear(x, A), linear(x, B) -> slices of linear(x, [A; B])
 """
 
 import itertools
-import os
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -33,14 +32,12 @@ def stacked(linears: list[Node], context: Context) -> Node:
     """One linear with the columns of all. Layers that share their weights share the stacked ones too."""
     if len(linears) == 1:
         return linears[0]
-    key = "stacked", *(part and part.tensor for node in linears for part in node.args[1:3])
-    if key not in context.cache:
+
+    def stack() -> tuple[Node, Node | None]:
         biases = [node.args[2].tensor if node.args[2] else torch.zeros(node.shape[-1]) for node in linears]
         weight = build.constant(torch.cat([node.args[1].tensor for node in linears]))
-        context.cache[key] = (
-            weight,
-            build.constant(torch.cat(biases)) if any(node.args[2] for node in linears) else None,
-        )
-    prefix = os.path.commonprefix([node.origin for node in linears]).rpartition(".")[0]
-    names = "+".join(node.origin.removeprefix(prefix).removeprefix(".") for node in linears[:3])
-    return build.linear(linears[0].args[0], *context.cache[key]).but(origin=f"{prefix}.{names}".removeprefix("."))
+        return weight, build.constant(torch.cat(biases)) if any(node.args[2] for node in linears) else None
+
+    weight, bias = context.once(("stacked", *(part and part.tensor for x in linears for part in x.args[1:3])), stack)
+    name = "+".join([linears[0].origin, *(node.origin.rpartition(".")[2] for node in linears[1:3])])
+    return build.linear(linears[0].args[0], weight, bias).but(origin=name)

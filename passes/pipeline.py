@@ -28,7 +28,7 @@ LOSSY: dict[str, type[Pass]] = {"int8": Int8}
 
 
 def apply_all(passes: Iterable[Pass], graph: Graph, context: Context) -> Graph:
-    verified: set[Hashable] = context.cache.setdefault("verified", set())
+    verified: set[Hashable] = context.once("verified", set)
     for step in passes:
         graph = step.apply(graph, context)
         try:

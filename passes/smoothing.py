@@ -1,6 +1,9 @@
 """Smoothing: a few large channels would set every token's range, so part of their size moves into the weights.
 
-x W' + b = ((x - centre) * factor) (W / factor)' + (b + centre W')
+    x W' + b = ((x - centre) * factor) (W / factor)' + (b + centre W')
+
+Trained transformers also have two or three channels that are a hundred times the rest on some tokens, which no factor
+cures. These outliers get the factor zero, and their share of the product is added in float32.
 """
 
 from dataclasses import dataclass
@@ -11,19 +14,44 @@ from torch import Tensor
 from graphopt.passes.calibration import Activations
 
 _STRENGTHS = (0.25, 0.5, 0.75)
+_OUTLIERS = (2, 4, 8)
+_WORTHWHILE = 0.8  # of the noise may remain, for more outliers to be worth their time
 
 
 @dataclass(frozen=True)
 class Smoothing:
     centre: Tensor
     factor: Tensor
+    outliers: Tensor
 
     @property
     def offset(self) -> Tensor:
         return -self.centre * self.factor
 
+    @property
+    def inverse(self) -> Tensor:
+        return (1 / self.factor).index_fill(0, self.outliers, 0)
+
     def __call__(self, x: Tensor) -> Tensor:
         return x * self.factor + self.offset
+
+
+class _Fit:
+    """The sizes of a layer's channels, from which any smoothing follows."""
+
+    def __init__(self, rows: Tensor, gain: Tensor) -> None:
+        self.centre = rows.mean(0)
+        squares = (rows - self.centre).double().square()
+        self.loudest = (squares.amax(0) * gain).argsort(descending=True)
+        # A channel that is quiet in the samples may be loud later, so none is turned up far past the usual one.
+        self.spread, self.weight_spread = (
+            x.clamp(min=max(float(x.median()) / 2, float(x.max()) / 1e4, 1e-12)).float()
+            for x in (squares.square().mean(0).pow(0.25), gain.sqrt())
+        )
+
+    def __call__(self, strength: float, outliers: int) -> Smoothing:
+        factor, chosen = self.weight_spread ** (1 - strength) / self.spread**strength, self.loudest[:outliers]
+        return Smoothing(self.centre.index_fill(0, chosen, 0), (factor / factor.median()).index_fill(0, chosen, 0), chosen)
 
 
 def choose_smoothing(seen: Activations, weight: Tensor, strength: float | None, ranges: str) -> Smoothing | None:
@@ -31,24 +59,21 @@ def choose_smoothing(seen: Activations, weight: Tensor, strength: float | None, 
     if strength == 0 or len(seen.rows) < 8:
         return None
     size, gain = weight.abs(), weight.square().sum(0)
+    fitted, held = seen.rows.chunk(2)
+    trial = _Fit(fitted, gain)
 
-    def fit(rows: Tensor, strength: float) -> Smoothing:
-        centre = rows.mean(0)
-        spreads = (rows - centre).pow(4).mean(0).pow(0.25), gain.sqrt()
-        # A channel that is quiet in the samples may be loud later, so none is turned up far past the usual one.
-        spread, weight_spread = (x.clamp(min=max(float(x.median()) / 2, float(x.max()) / 1e4, 1e-12)) for x in spreads)
-        factor = weight_spread ** (1 - strength) / spread**strength
-        return Smoothing(centre, factor / factor.median())
-
-    def noise(smoothing: Smoothing | None, rows: Tensor) -> float:
-        rows, factor = (smoothing(rows), smoothing.factor) if smoothing else (rows, torch.ones_like(gain))
+    def noise(smoothing: Smoothing | None) -> float:
+        rows, inverse = (smoothing(held), smoothing.inverse) if smoothing else (held, torch.ones_like(gain))
         span = rows.amax(1) - rows.amin(1) if ranges == "token" else rows.max() - rows.min()
-        from_rows = (span / 255).square().mean() * (gain / factor.square()).sum()
-        from_weights = ((size / factor).amax(1) / 127).square().sum() * rows.square().sum(1).mean()
+        from_rows = (span / 255).square().mean() * (gain * inverse.square()).sum()
+        from_weights = ((size * inverse).amax(1) / 127).square().sum() * rows.square().sum(1).mean()
         return float(from_rows + from_weights)
 
+    outliers, least = 0, noise(trial(strength or 0.5, 0))
+    for count in (count for count in _OUTLIERS if 32 * count <= len(gain)):
+        if (found := noise(trial(strength or 0.5, count))) < _WORTHWHILE * least:
+            outliers, least = count, found
     if strength is None:
-        fitted, held = seen.rows.chunk(2)
-        options = {None: noise(None, held)} | {option: noise(fit(fitted, option), held) for option in _STRENGTHS}
-        strength = min(options, key=options.__getitem__)
-    return None if strength is None else fit(seen.rows, strength)
+        noises = {None: noise(None)} | {option: noise(trial(option, outliers)) for option in _STRENGTHS}
+        strength = min(noises, key=noises.__getitem__)
+    return None if strength is None else _Fit(seen.rows, gain)(strength, outliers)

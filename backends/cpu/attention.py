@@ -29,6 +29,7 @@ from graphopt.backends.cpu.script import (
     let,
     loop,
     most,
+    prefetch,
     ramp,
     real,
     repeat_while,
@@ -112,6 +113,10 @@ class AttentionKernel:
     def _start(self, query: Expr, token: Expr) -> None:
         spec = self.spec
         source = self.query + (token * spec.query.stride + self.head * spec.depth)
+        for rows, matrix in ((self.query, spec.query), (self.key, spec.key), (self.value, spec.value)):
+            following = (rows + (token * matrix.stride + (self.head + 1) * spec.depth)).address  # the next head's
+            for line in range(0, spec.depth * matrix.dtype.itemsize, 64):
+                prefetch(following + line)
         for word in range(0, self.words, PANEL):
             self.queries[query * self.query_stride + word] = self._words(source, word)
         for panel in range(self.value_panels):

@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from graphopt.backends.cpu.isa import ISAS, Isa, Tile
 from graphopt.backends.cpu.library import build_library
 from graphopt.backends.cpu.tuning import fastest_tiles
 from graphopt.backends.lowering import lower
 from graphopt.backends.plan import plan
-from graphopt.backends.steps import Kernel, Matmul
+from graphopt.backends.steps import Kernel, Matmul, Matrix
 from graphopt.ir import Graph
 from graphopt.ir.serial import Constants
 from graphopt.runtime import processor
@@ -29,6 +31,11 @@ def compile_graph(graph: Graph, constants: Constants) -> Compiled:
     tiles = fastest_tiles(host, [spec for spec in kernels.values() if isinstance(spec, Matmul)])
     libraries = {name: _builder(ISAS[name], kernels, tiles if name == host.name else {}) for name in processor.family()}
     return Compiled(plan(lowered, constants), libraries)
+
+
+def seven_bits_are_faster() -> bool:
+    isa, typical = host_isa(), Matmul(Matrix(torch.uint8, 768), 768, 768, torch.float32, bits=7)
+    return isa.int7_dot is not None or (bool(isa.paired_tiles) and fastest_tiles(isa, [typical])[typical.name].paired)
 
 
 def host_isa() -> Isa:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from graphopt.backends.cpu.script import Expr, bits, cast, integer, intrinsic, lanes, let, pure, splat
+from graphopt.backends.cpu.script import Expr, bits, cast, intrinsic, lanes, let, like, pure
 
 Dot = Callable[[Expr, Expr, Expr], Expr]  # (sums, a, b), where each 32-bit lane of a and b holds 4, 2 or 1 numbers
 
@@ -13,6 +13,7 @@ class Tile(NamedTuple):
     rows: int
     panels: int  # of 16 columns
     steps: int = 1024  # of 4 bytes along the depth, before the next rows take their turn
+    paired: bool = False  # for 7 bits: see `pairing`
 
 
 @dataclass(frozen=True)
@@ -21,14 +22,19 @@ class Isa:
     target: dict[str, Any] = field(hash=False)
     lanes: int  # of 32 bits
     int8_dot: Dot
-    signed_codes: bool  # activations are stored less 128
+    signed_codes: bool  # 8-bit activations are stored less 128
     tiles: tuple[Tile, ...]  # the first is used where none was timed
     attention_tile: Tile
     has_bfloat16: bool = False
+    paired_tiles: tuple[Tile, ...] = ()
+    int7_dot: Dot | None = None  # if 7 bits allow a cheaper one
 
     @property
     def imports(self) -> str:
         return _BFLOAT16 if self.has_bfloat16 else ""
+
+    def code_offset(self, bits: int) -> int:
+        return 128 if self.signed_codes and bits == 8 else 0
 
     def to_bfloat16(self, x: Expr) -> Expr:
         """As uint16, since TVM would widen a bfloat16."""
@@ -70,9 +76,12 @@ def _vnni_dot(sums: Expr, a: Expr, b: Expr) -> Expr:
 def _avx2_dot(sums: Expr, a: Expr, b: Expr) -> Expr:
     """With a's sign moved to b, a pair of products is at most 2 * 128 * 127, so the 16-bit sum never saturates."""
     a, b = bits(a, "int8"), bits(b, "int8")
-    size, signed = (intrinsic("x86.avx2.psign.b", "int8x32", x, a) for x in (a, b))
-    pairs = intrinsic("x86.avx2.pmadd.ub.sw", "int16x16", size, signed)
-    return sums + intrinsic("x86.avx2.pmadd.wd", "int32x8", pairs, splat(cast(integer(1), "int16"), 16))
+    return _avx2_int7_dot(sums, *(intrinsic("x86.avx2.psign.b", "int8x32", x, a) for x in (a, b)))
+
+
+def _avx2_int7_dot(sums: Expr, a: Expr, b: Expr) -> Expr:
+    pairs = intrinsic("x86.avx2.pmadd.ub.sw", "int16x16", bits(a, "int8"), bits(b, "int8"))
+    return sums + intrinsic("x86.avx2.pmadd.wd", "int32x8", pairs, like(pairs, 1))
 
 
 def _arm_dot(sums: Expr, a: Expr, b: Expr) -> Expr:
@@ -82,7 +91,8 @@ def _arm_dot(sums: Expr, a: Expr, b: Expr) -> Expr:
 def _portable_dot(sums: Expr, a: Expr, b: Expr) -> Expr:
     """Even and odd bytes are multiplied as 16-bit numbers. Two signed products fit in one."""
     a, b = let(bits(a, "int16")), let(bits(b, "int16"))
-    pairs = let(bits(((a << 8) >> 8) * ((b << 8) >> 8) + (a >> 8) * (b >> 8), "int32"))
+    byte = like(a, 8)
+    pairs = let(bits((a << byte >> byte) * (b << byte >> byte) + (a >> byte) * (b >> byte), "int32"))
     return sums + ((pairs << 16) >> 16) + (pairs >> 16)
 
 
@@ -95,8 +105,9 @@ def _arm(*features: str) -> dict[str, Any]:
 
 
 _WIDE = ("+avx512vnni", "-prefer-256-bit")
-_WIDE_TILES = Tile(6, 4), Tile(8, 3), Tile(6, 4, 96), Tile(8, 3, 128)
-_AVX512 = Isa("avx512-vnni", _x86("x86-64-v4", *_WIDE), 16, _vnni_dot, False, _WIDE_TILES, Tile(8, 2))
+_WIDE_TILES = Tile(6, 4), Tile(8, 3), Tile(6, 4, 96)
+_PAIRED_TILES = Tile(10, 2, paired=True), Tile(8, 2, paired=True), Tile(6, 3, paired=True)
+_AVX512 = Isa("avx512-vnni", _x86("x86-64-v4", *_WIDE), 16, _vnni_dot, False, _WIDE_TILES, Tile(8, 2), paired_tiles=_PAIRED_TILES)
 _PORTABLE = Isa("x86-64", _x86("x86-64"), 4, _portable_dot, True, (Tile(2, 1),), Tile(2, 1))
 
 ISAS = {
@@ -105,7 +116,7 @@ ISAS = {
         replace(_AVX512, name="avx512-bf16", target=_x86("x86-64-v4", "+avx512bf16", *_WIDE), has_bfloat16=True),
         _AVX512,
         Isa("avx-vnni", _x86("x86-64-v3", "+avxvnni"), 8, _vnni_dot, False, (Tile(6, 1), Tile(6, 1, 256)), Tile(4, 1)),
-        Isa("avx2", _x86("x86-64-v3"), 8, _avx2_dot, True, (Tile(5, 1), Tile(4, 1), Tile(6, 1)), Tile(4, 1)),
+        Isa("avx2", _x86("x86-64-v3"), 8, _avx2_dot, True, (Tile(5, 1), Tile(4, 1), Tile(6, 1)), Tile(4, 1), int7_dot=_avx2_int7_dot),
         _PORTABLE,
         Isa("arm-dot", _arm("+dotprod"), 4, _arm_dot, True, (Tile(5, 1), Tile(6, 1), Tile(4, 1)), Tile(4, 1)),
         replace(_PORTABLE, name="aarch64", target=_arm(), tiles=(Tile(4, 1),), attention_tile=Tile(4, 1)),

@@ -18,8 +18,7 @@ from graphopt.backends.cpu.call import Call, kernel
 from graphopt.backends.cpu.driver import driver_functions
 from graphopt.backends.cpu.isa import Isa, Tile
 from graphopt.backends.cpu.layout import emit_layout
-from graphopt.backends.cpu.matmul import MatmulKernel, tiles_used
-from graphopt.backends.cpu.product import product_function, product_name
+from graphopt.backends.cpu.matmul import MatmulKernel, products_used
 from graphopt.backends.cpu.rows import RowsKernel
 from graphopt.backends.cpu.script import Function
 from graphopt.backends.steps import Attention, Kernel, Matmul, Rows
@@ -32,8 +31,8 @@ def build_library(isa: Isa, kernels: Mapping[str, Kernel], tiles: Mapping[str, T
     for name, spec in kernels.items():
         tile = tiles.get(name, isa.tiles[0])
         sources[f"{name} {tile}"] = functools.partial(kernel_functions, isa, spec, tile)
-        for used in tiles_used(spec, tile) if isinstance(spec, Matmul) else ():
-            sources[product_name(spec.quantized, used)] = functools.partial(product_function, isa, spec.quantized, used)  # type: ignore[attr-defined]
+        for product in products_used(spec, tile) if isinstance(spec, Matmul) else ():
+            sources[product.name] = functools.partial(product.functions, isa)
 
     def compiled(key: str) -> bytes:
         return cache.cached(f"{isa.target} {key}", lambda: _object_file(compile_module(isa, sources[key]())))

@@ -5,14 +5,18 @@ holds four int8, two bfloat16 or one float32, so one loop serves all three.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from graphopt.backends.cpu.isa import Dot, Isa, Tile, float_dot
+from graphopt.backends.cpu.isa import Dot, Isa, float_dot
 from graphopt.backends.cpu.script import (
     Expr,
     Function,
     Pointer,
     Variable,
     bits,
+    call,
+    divide,
     equal,
     function,
     let,
@@ -22,6 +26,7 @@ from graphopt.backends.cpu.script import (
     splat,
     when,
 )
+from graphopt.backends.pairing import CHUNK
 from graphopt.runtime.weights import PANEL
 
 
@@ -34,6 +39,7 @@ def multiply(
     results: Sequence[Pointer],
     accumulate: Expr = False,
     each_step: Callable[[Expr], None] = lambda step: None,
+    paired: bool = False,
 ) -> None:
     """results = rows @ panels, or += if `accumulate`."""
     columns = [(panel, lane) for panel in range(len(panels)) for lane in range(0, PANEL, isa.lanes)]
@@ -43,37 +49,75 @@ def multiply(
         with when(accumulate):
             for (row, (panel, lane)), total in sums.items():
                 total.value = results[row].load(panel * PANEL + lane, isa.lanes)
-    for step in loop(steps, unroll=False):
-        each_step(step)
-        words = {(panel, lane): let(panels[panel].load(step * PANEL + lane, isa.lanes)) for panel, lane in columns}
+
+    def advance(steps: list[Expr]) -> None:
+        """One step, or three of which the first two are paired."""
+        for step in steps:
+            each_step(step)
+        words = {at: [let(panels[at[0]].load(step * PANEL + at[1], isa.lanes)) for step in steps] for at in columns}
         for row, numbers in enumerate(rows):
-            word = let(splat(numbers[step], isa.lanes))
-            for column in columns:
-                sums[row, column].value = dot(sums[row, column].value, word, words[column])
+            x = [let(splat(numbers[step], isa.lanes)) for step in steps]
+            for column, w in words.items():
+                total = sums[row, column]
+                if len(steps) == 3:
+                    total.value = dot(total.value, *(bits(x[n], "int8") + bits(w[1 - n], "int8") for n in (0, 1)))
+                total.value = dot(total.value, x[-1], w[-1])
+
+    triples = let(divide(steps, CHUNK) * (CHUNK // 3)) if paired else 0
+    for triple in loop(triples, unroll=False) if paired else ():
+        advance([3 * triple + n for n in range(3)])
+    for step in loop(3 * triples, steps, unroll=False):
+        advance([step])
     for (row, (panel, lane)), total in sums.items():
         results[row][panel * PANEL + lane] = total.value
 
 
-def product_name(quantized: bool, tile: Tile) -> str:
-    return f"product_{'int8' if quantized else 'float'}_{tile.rows}x{tile.panels}"
+class Strided(NamedTuple):
+    address: Expr
+    stride: Expr  # in bytes
+
+    def pointers(self, count: int, dtype: str) -> list[Pointer]:
+        return [Pointer.at(self.address + number * self.stride, dtype) for number in range(count)]
 
 
-def product_function(isa: Isa, quantized: bool, tile: Tile) -> list[Function]:
-    """One tile of up to `tile.rows` rows, as a function that all matmuls share. It prefetches two streams as it goes."""
+class Ahead(NamedTuple):
+    """Two streams to fetch while a tile is multiplied, and the bytes by which they move at each step."""
 
-    def body(rows: Expr, steps: Expr, *args: Expr) -> None:
-        left, left_stride, right, right_stride, result, result_stride, accumulate, *ahead, pace = args
-        dot, kind = (isa.int8_dot, "int32") if quantized else (float_dot, "float32")
-        lefts = [Pointer.at(left + row * left_stride, kind) for row in range(tile.rows)]
-        panels = [Pointer.at(right + panel * right_stride, kind) for panel in range(tile.panels)]
-        results = [Pointer.at(result + row * result_stride, kind) for row in range(tile.rows)]
+    first: Expr
+    second: Expr
+    pace: Expr
 
-        def pull(step: Expr) -> None:
-            for address in ahead:
-                prefetch(address + step * pace)
 
-        for count in range(tile.rows, 0, -1):
-            with when(equal(rows, count)):
-                multiply(isa, dot, steps, lefts[:count], panels, results, accumulate > 0, pull)
+@dataclass(frozen=True)
+class Product:
+    """A tile of up to `rows` rows, as a function that all of a model's matmuls share."""
 
-    return [function(product_name(quantized, tile), 12, body)]
+    bits: int  # 32 for float
+    rows: int
+    panels: int
+    paired: bool
+
+    @property
+    def name(self) -> str:
+        return f"product_{self.bits}_bits_{self.rows}x{self.panels}" + "_paired" * self.paired
+
+    def call(self, rows: Expr, steps: Expr, left: Strided, right: Strided, result: Strided, add: Expr, ahead: Ahead) -> None:
+        call(self.name, rows, steps, add, *left, *right, *result, *ahead)
+
+    def functions(self, isa: Isa) -> list[Function]:
+        dot = {32: float_dot, 8: isa.int8_dot, 7: isa.int7_dot or isa.int8_dot}[self.bits]
+
+        def body(rows: Expr, steps: Expr, add: Expr, *args: Expr) -> None:
+            counts, dtype = (self.rows, self.panels, self.rows), "float32" if self.bits == 32 else "int32"
+            left, right, result = (Strided(*args[2 * n : 2 * n + 2]).pointers(counts[n], dtype) for n in range(3))
+            ahead = Ahead(*args[6:])
+
+            def pull(step: Expr) -> None:
+                prefetch(ahead.first + step * ahead.pace)
+                prefetch(ahead.second + step * ahead.pace)
+
+            for count in range(self.rows, 0, -1):
+                with when(equal(rows, count)):
+                    multiply(isa, dot, steps, left[:count], right, result, add > 0, pull, self.paired)
+
+        return [function(self.name, 12, body)]

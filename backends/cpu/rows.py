@@ -141,8 +141,8 @@ class RowsKernel:
             x = row.load
         else:
             low, high = (self.elements.at(bounds, [*index, side]) for side in (0, 1))
-        scale = let(255.0 / most(real(1e-30), high - low))
-        shift = ROUNDER + 128 * self.run.isa.signed_codes
+        scale = let((2.0 ** node.attrs["bits"] - 1) / most(real(1e-30), high - low))
+        shift = ROUNDER + self.run.isa.code_offset(node.attrs["bits"])
         for start, lanes in vectors(width, self.lanes):
             y = x(start, lanes) if bounds.op == "minmax" else least(high, most(low, x(start, lanes)))
             output[start] = cast(bits((y - low) * scale + shift, "int32"), "uint8")

@@ -49,6 +49,11 @@ def real(x: float, count: int = 1) -> Expr:
     return splat(tirx.const(x, "float32"), count)
 
 
+def like(x: Expr, value: int) -> Expr:
+    """A constant of `x`'s type. A bare Python integer would widen a narrow one."""
+    return splat(tirx.const(value, kind(x)), lanes(x))
+
+
 def let(x: Expr) -> Expr:
     """Computes `x` here, once."""
     return x if isinstance(x, int | float) else T.Bind(x)
@@ -107,6 +112,10 @@ def share(start: Expr, stop: Expr, part: Expr, parts: Expr) -> tuple[Expr, Expr]
 
 def shuffle(vectors: Sequence[Expr], indices: Sequence[int]) -> Expr:
     return T.Shuffle(list(vectors), list(indices))
+
+
+def constants(values: Sequence[int], dtype: str) -> Expr:
+    return shuffle([tirx.const(value, dtype) for value in values], range(len(values)))
 
 
 def widen(x: Expr, count: int, fill: Expr) -> Expr:

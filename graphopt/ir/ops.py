@@ -92,8 +92,8 @@ def linear(
     activation: str | None = None,
     gated: bool = False,
 ) -> Tensor:
-    """If gated, the activated first half of the columns multiplies the second half."""
-    y = F.linear(x, weight, bias)
+    """If gated, the activated first half of the columns multiplies the second half. The bias may differ by row."""
+    y = F.linear(x, weight, bias) if bias is None or bias.ndim == 1 else F.linear(x, weight) + bias
     if activation and gated:
         gate, up = y.chunk(2, -1)
         y = ACTIVATIONS[activation](gate) * up
@@ -193,21 +193,21 @@ def minmax(x: Tensor) -> Tensor:
     return torch.stack([x.amin(-1), x.amax(-1)], -1)
 
 
-def _low_and_step(bounds: Tensor) -> tuple[Tensor, Tensor]:
+def _low_and_step(bounds: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     low, high = bounds.split(1, -1)
-    return low, (high - low) / 255
+    return low, (high - low) / (2**bits - 1)
 
 
 @define
-def quantize(x: Tensor, bounds: Tensor) -> Tensor:
-    """0 to 255, by where a value stands between the bounds."""
-    low, step = _low_and_step(bounds)
-    return ((x - low) / step.clamp(min=1e-30)).round().clamp(0, 255).to(torch.uint8)
+def quantize(x: Tensor, bounds: Tensor, bits: int) -> Tensor:
+    """0 to 2 ** bits - 1, by where a value stands between the bounds."""
+    low, step = _low_and_step(bounds, bits)
+    return ((x - low) / step.clamp(min=1e-30)).round().clamp(0, 2**bits - 1).to(torch.uint8)
 
 
 @define
-def dequantize(codes: Tensor, bounds: Tensor) -> Tensor:
-    low, step = _low_and_step(bounds)
+def dequantize(codes: Tensor, bounds: Tensor, bits: int) -> Tensor:
+    low, step = _low_and_step(bounds, bits)
     return low + codes * step
 
 
