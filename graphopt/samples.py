@@ -16,7 +16,7 @@ from graphopt.runtime.signature import Signature, is_tensor
 from graphopt.tracing.original import Inputs, Original
 
 # These bound a build's time and memory, whatever is offered. They count work, so that a build can be repeated.
-MULTIPLICATIONS = 8e11
+MULTIPLICATIONS = 6e11
 OUTPUT_VALUES = 1e8
 MOST_CALLS = 400
 FEWEST_CALLS = 6

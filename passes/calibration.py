@@ -12,7 +12,7 @@ from graphopt.ir import Graph, Node, evaluate, run
 from graphopt.ir.interpreter import bind
 from graphopt.passes.base import Context
 
-_ROWS = 1024  # kept for each layer
+_ROWS = 2048  # kept for each layer
 _HARM_ROWS = 512
 
 

@@ -21,6 +21,7 @@ from graphopt.ir.ops import VIEWS
 from graphopt.ir.sizes import product
 from graphopt.passes.base import Context, Pass
 from graphopt.passes.calibration import Activations, observe, rank_by_harm
+from graphopt.passes.rounding import round_weights
 from graphopt.passes.smoothing import Smoothing, choose_smoothing
 
 _DEEPEST = 2**16  # more inputs than this could overflow a 32-bit sum
@@ -55,7 +56,7 @@ class Int8(Pass):
     @property
     def budget_share(self) -> float:
         """The last bit buys less time than the others did, so it must come cheap."""
-        return 0.25 if self.bits == 7 else 1.0
+        return 0.2 if self.bits == 7 else 1.0
 
     def settled(self, graph: Graph, context: Context) -> Pass:
         narrow = dataclasses.replace(self, bits=7)
@@ -72,9 +73,10 @@ class Int8(Pass):
         names, bits = {node: name for name, node in layers(graph).items()}, self._bits(graph)
         order = rank_by_harm(graph, self._changes(graph, context), context)
         narrow, every = [names[node] for node in order if bits[node] == 7], [names[node] for node in order]
+        counts = sorted({len(narrow) * third // 3 for third in (1, 2)} - {0})  # each try costs a build
         wide = dataclasses.replace(self, bits=8, keep_8_bits=())
         return [
-            *(dataclasses.replace(self, keep_8_bits=(*self.keep_8_bits, *narrow[:n])) for n in range(1, len(narrow))),
+            *(dataclasses.replace(self, keep_8_bits=(*self.keep_8_bits, *narrow[:n])) for n in counts),
             *([wide] if narrow else []),
             *(dataclasses.replace(wide, keep_float=(*self.keep_float, *every[: n + 1])) for n in range(len(every))),
         ]
@@ -95,7 +97,7 @@ class Int8(Pass):
             if node.op == "attention":
                 return node.but(attrs={**node.attrs, "half": True})
             if node.op == "embedding":
-                return node.but(args=(_weight(node.args[0], None, bits, context), node.args[1]))
+                return node.but(args=(_weight(node.args[0], bits, context), node.args[1]))
             return self._linear(node, bits, graph, context)
 
         return {
@@ -122,7 +124,7 @@ class Int8(Pass):
         bounds = bounds or Node("minmax", (x,), (*x.shape[:-1], 2), x.dtype)
         codes = Node("quantize", (x, bounds), x.shape, torch.uint8, {"bits": bits})
         rounded = Node("dequantize", (codes, bounds), x.shape, x.dtype, {"bits": bits})
-        return node.but(args=(rounded, _weight(weight, smoothing, bits, context), bias, residual))
+        return node.but(args=(rounded, _weight(weight, bits, context, seen, smoothing), bias, residual))
 
 
 def _matching(patterns: tuple[str, ...], every: dict[str, Node]) -> set[Node]:
@@ -156,13 +158,16 @@ def _can_change(node: Node) -> bool:
     return node.op == "attention" and not node.attrs.get("half")
 
 
-def _weight(weight: Node, smoothing: Smoothing | None, bits: int, context: Context) -> Node:
+def _weight(
+    weight: Node, bits: int, context: Context, seen: Activations | None = None, smoothing: Smoothing | None = None
+) -> Node:
     def rounded() -> Node:
-        values = weight.tensor * smoothing.inverse if smoothing else weight.tensor
-        scale = torch.maximum(values.amax(1), -values.amin(1)) / (2 ** (bits - 1) - 1)
+        values, limit = weight.tensor * smoothing.inverse if smoothing else weight.tensor, 2 ** (bits - 1) - 1
+        scale = torch.maximum(values.amax(1), -values.amin(1)) / limit
         if not scale.isfinite().all():
             raise QualityError(f"the weights of {weight.origin} are not finite, so they have no range")
-        codes = (values / scale.clamp(min=1e-30)[:, None]).round_().to(torch.int8)
+        rows = smoothing(seen.rows) if seen and smoothing and bits == 7 else None  # with 8 it is not worth the time
+        codes = round_weights(values / scale.clamp(min=1e-30)[:, None], limit, rows)
         return Node("dequantize_weight", (constant(codes), constant(scale)), values.shape, torch.float32)
 
     return rounded() if smoothing else context.once(("int8 weight", bits, weight), rounded)  # tied ones stay one

@@ -14,8 +14,8 @@ from torch import Tensor
 from graphopt.passes.calibration import Activations
 
 _STRENGTHS = (0.25, 0.5, 0.75)
-_OUTLIERS = (2, 4, 8)
-_WORTHWHILE = 0.8  # of the noise may remain, for more outliers to be worth their time
+_FEW, _MANY = 2, 8  # outliers
+_WORTHWHILE = 0.7  # of the noise may remain, for more outliers to be worth their time
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class _Fit:
     def __init__(self, rows: Tensor, gain: Tensor) -> None:
         self.centre = rows.mean(0)
         squares = (rows - self.centre).double().square()
-        self.loudest = (squares.amax(0) * gain).argsort(descending=True)
+        self.loudest = (squares.mean(0) * gain).argsort(descending=True)
         # A channel that is quiet in the samples may be loud later, so none is turned up far past the usual one.
         self.spread, self.weight_spread = (
             x.clamp(min=max(float(x.median()) / 2, float(x.max()) / 1e4, 1e-12)).float()
@@ -69,10 +69,9 @@ def choose_smoothing(seen: Activations, weight: Tensor, strength: float | None, 
         from_weights = ((size * inverse).amax(1) / 127).square().sum() * rows.square().sum(1).mean()
         return float(from_rows + from_weights)
 
-    outliers, least = 0, noise(trial(strength or 0.5, 0))
-    for count in (count for count in _OUTLIERS if 32 * count <= len(gain)):
-        if (found := noise(trial(strength or 0.5, count))) < _WORTHWHILE * least:
-            outliers, least = count, found
+    # A few are always taken: the tokens that they are large on draw attention, which this measure cannot see.
+    few, many = (min(count, len(gain) // 32) for count in (_FEW, _MANY))
+    outliers = many if noise(trial(strength or 0.5, many)) < _WORTHWHILE * noise(trial(strength or 0.5, few)) else few
     if strength is None:
         noises = {None: noise(None)} | {option: noise(trial(option, outliers)) for option in _STRENGTHS}
         strength = min(noises, key=noises.__getitem__)
