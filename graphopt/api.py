@@ -18,7 +18,7 @@ from graphopt.ir import Graph
 from graphopt.ir.serial import Constants, to_json
 from graphopt.passes import EXACT, Context, Fuse, Int8, Pass, apply_all, parse
 from graphopt.quality import Judge, Metric
-from graphopt.report import Report, Speed
+from graphopt.report import Report, Speed, layer_rows, table
 from graphopt.runtime import processor
 from graphopt.runtime.model import Model, thread_count
 from graphopt.runtime.signature import Signature
@@ -105,6 +105,16 @@ def optimize(
 def trace(model: torch.nn.Module, samples: Iterable[Any], *, max_length: int | None = None) -> Graph:
     """The model's graph after the exact rewrites, as a pass of your own receives it."""
     return _trace(model, samples, max_length, lambda stage: None).graph
+
+
+def inspect(model: torch.nn.Module, samples: Iterable[Any], graph: bool = False) -> str:
+    """What graphopt recognises in a model and what it would leave alone, in words."""
+    traced = _trace(model, samples, None, lambda stage: None)
+    counts = {
+        name: count for name, count in summary.layer_counts(traced.graph, traced.graph).items() if "int8" not in name
+    }
+    parts = [traced.signature, table(layer_rows(counts, traced.context.notes)), *([traced.graph] if graph else [])]
+    return "\n".join(map(str, parts))
 
 
 @dataclass(frozen=True)

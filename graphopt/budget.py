@@ -20,7 +20,9 @@ class Candidate(NamedTuple):
     seconds: float
 
     def holds(self, max_drop: float) -> bool:
-        return self.quality.drop <= max_drop * min(step.budget_share for step in self.recipe)
+        """A part of the budget is held without labels, as a metric is too coarse to show so small a loss."""
+        share = min(step.budget_share for step in self.recipe)
+        return self.quality.drop <= max_drop and (share == 1 or self.quality.label_free_drop <= share * max_drop)
 
 
 def within_budget(

@@ -13,6 +13,10 @@ class Quality:
     lengths: list[int]  # the shortest and the longest call
     metric: list[float] | None = None  # the user's score of the original and of the compiled model
 
+    @property
+    def label_free_drop(self) -> float:
+        return max(value for measures in self.outputs.values() for value in measures.values())
+
 
 @dataclass(frozen=True)
 class Speed:
@@ -57,7 +61,14 @@ class Report:
             ),
             ("size", f"{self.bytes / 1e6:.1f} MB of weights, from {self.original_bytes / 1e6:.1f} MB"),
             ("quality", f"drop {quality.drop:.3%} ({budget}) {basis}"),
-            ("layers", "; ".join(f"{name} {done} of {total}" for name, (done, total) in self.layers.items() if total)),
-            *(("left alone", note) for note in self.notes),
         ]
-        return "\n".join(f"{name:<11}{text}" for name, text in rows if text)
+        return table(rows + layer_rows(self.layers, self.notes))
+
+
+def layer_rows(layers: dict[str, list[int]], notes: list[str]) -> list[tuple[str, str]]:
+    counts = "; ".join(f"{name} {done} of {total}" for name, (done, total) in layers.items() if total)
+    return [("layers", counts), *(("left alone", note) for note in notes)]
+
+
+def table(rows: list[tuple[str, str]]) -> str:
+    return "\n".join(f"{name:<11}{text}" for name, text in rows if text)

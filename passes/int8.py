@@ -87,7 +87,9 @@ class Int8(Pass):
         wide, kept = (_matching(patterns, every) for patterns in (self.keep_8_bits, self.keep_float))
 
         def gains(node: Node) -> bool:  # a tied weight is not smoothed, and may be a table of words too
-            return node.op == "linear" and min(node.args[1].shape) >= _SHALLOWEST and len(graph.users[node.args[1]]) == 1
+            return (
+                node.op == "linear" and min(node.args[1].shape) >= _SHALLOWEST and len(graph.users[node.args[1]]) == 1
+            )
 
         chosen = (node for node in every.values() if node not in kept)
         return {node: 7 if self.bits == 7 and node not in wide and gains(node) else 8 for node in chosen}
@@ -117,7 +119,12 @@ class Int8(Pass):
         if smoothing:
             bias = constant(weight.tensor @ smoothing.centre + (bias.tensor if bias else 0))
             if count := len(smoothing.outliers):
-                outliers = Node("index", (x, (*[None] * (x.rank - 1), constant(smoothing.outliers))), (*x.shape[:-1], count), x.dtype)
+                outliers = Node(
+                    "index",
+                    (x, (*[None] * (x.rank - 1), constant(smoothing.outliers))),
+                    (*x.shape[:-1], count),
+                    x.dtype,
+                )
                 bias = linear(outliers, constant(weight.tensor[:, smoothing.outliers]), bias)
             x = elementwise("add", elementwise("mul", x, constant(smoothing.factor)), constant(smoothing.offset))
         bounds = constant(_fixed(seen, smoothing)) if seen and self.ranges == "fixed" else None

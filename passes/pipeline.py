@@ -48,7 +48,7 @@ def parse(spelling: Pass | str | dict[str, Any]) -> Pass:
     else:
         name, *settings = str(spelling).strip().split(":")
         options = {key: _value(text) for key, _, text in (setting.partition("=") for setting in settings)}
-    if name not in LOSSY:
+    if (name := name.lower()) not in LOSSY:
         raise OptionError(f"there is no pass named {name!r}; the passes to choose from are {', '.join(LOSSY)}")
     known = [field.name for field in fields(LOSSY[name])]
     if unknown := [key for key in options if key not in known]:

@@ -51,7 +51,9 @@ class _Fit:
 
     def __call__(self, strength: float, outliers: int) -> Smoothing:
         factor, chosen = self.weight_spread ** (1 - strength) / self.spread**strength, self.loudest[:outliers]
-        return Smoothing(self.centre.index_fill(0, chosen, 0), (factor / factor.median()).index_fill(0, chosen, 0), chosen)
+        return Smoothing(
+            self.centre.index_fill(0, chosen, 0), (factor / factor.median()).index_fill(0, chosen, 0), chosen
+        )
 
 
 def choose_smoothing(seen: Activations, weight: Tensor, strength: float | None, ranges: str) -> Smoothing | None:

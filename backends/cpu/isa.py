@@ -107,7 +107,9 @@ def _arm(*features: str) -> dict[str, Any]:
 _WIDE = ("+avx512vnni", "-prefer-256-bit")
 _WIDE_TILES = Tile(6, 4), Tile(8, 3), Tile(6, 4, 96)
 _PAIRED_TILES = Tile(10, 2, paired=True), Tile(8, 2, paired=True), Tile(6, 3, paired=True)
-_AVX512 = Isa("avx512-vnni", _x86("x86-64-v4", *_WIDE), 16, _vnni_dot, False, _WIDE_TILES, Tile(8, 2), paired_tiles=_PAIRED_TILES)
+_AVX512 = Isa(
+    "avx512-vnni", _x86("x86-64-v4", *_WIDE), 16, _vnni_dot, False, _WIDE_TILES, Tile(8, 2), paired_tiles=_PAIRED_TILES
+)
 _PORTABLE = Isa("x86-64", _x86("x86-64"), 4, _portable_dot, True, (Tile(2, 1),), Tile(2, 1))
 
 ISAS = {
@@ -116,7 +118,16 @@ ISAS = {
         replace(_AVX512, name="avx512-bf16", target=_x86("x86-64-v4", "+avx512bf16", *_WIDE), has_bfloat16=True),
         _AVX512,
         Isa("avx-vnni", _x86("x86-64-v3", "+avxvnni"), 8, _vnni_dot, False, (Tile(6, 1), Tile(6, 1, 256)), Tile(4, 1)),
-        Isa("avx2", _x86("x86-64-v3"), 8, _avx2_dot, True, (Tile(5, 1), Tile(4, 1), Tile(6, 1)), Tile(4, 1), int7_dot=_avx2_int7_dot),
+        Isa(
+            "avx2",
+            _x86("x86-64-v3"),
+            8,
+            _avx2_dot,
+            True,
+            (Tile(5, 1), Tile(4, 1), Tile(6, 1)),
+            Tile(4, 1),
+            int7_dot=_avx2_int7_dot,
+        ),
         _PORTABLE,
         Isa("arm-dot", _arm("+dotprod"), 4, _arm_dot, True, (Tile(5, 1), Tile(6, 1), Tile(4, 1)), Tile(4, 1)),
         replace(_PORTABLE, name="aarch64", target=_arm(), tiles=(Tile(4, 1),), attention_tile=Tile(4, 1)),

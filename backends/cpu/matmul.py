@@ -63,7 +63,9 @@ class _Lookahead:
         panel, piece = let(self._panel.value), let(self._piece.value)
         wraps = let(piece + 1 >= self._pieces)
         self._panel.value, self._piece.value = panel + integer(wraps), select(wraps, 0, piece + 1)
-        return let(self._address + least(panel, self._panels - 1) * self._panel_bytes + piece * self._steps * self._pace)
+        return let(
+            self._address + least(panel, self._panels - 1) * self._panel_bytes + piece * self._steps * self._pace
+        )
 
 
 class MatmulKernel:
@@ -78,10 +80,15 @@ class MatmulKernel:
         self.y = run.pointer(spec.dtype)
         self.steps, self.panels = divide_up(spec.depth * spec.x.dtype.itemsize, 4), divide_up(spec.width, PANEL)
         self.turns, self.span = divide_up(self.steps, tile.steps), tile.panels * PANEL
-        sum_type, kept_rows = torch.int32 if spec.quantized else torch.float32, _MOST_ROWS if self.turns > 1 else tile.rows
+        sum_type, kept_rows = (
+            torch.int32 if spec.quantized else torch.float32,
+            _MOST_ROWS if self.turns > 1 else tile.rows,
+        )
         self.sums = [run.scratch(sum_type, kept_rows * self.span) for _ in range(1 + spec.gated)]
         if tile.paired:
-            self.shifted_stride = (divide_up(self.steps, PANEL) | 1) * _LINE  # an odd count of lines fills a cache evenly
+            self.shifted_stride = (
+                divide_up(self.steps, PANEL) | 1
+            ) * _LINE  # an odd count of lines fills a cache evenly
             self.shifted = run.scratch(torch.uint8, _MOST_ROWS * self.shifted_stride)
             self.row_pairs = run.scratch(torch.int32, _MOST_ROWS)
 
@@ -113,7 +120,9 @@ class MatmulKernel:
                     places, at = [(word + lane // 4) % 3 for lane in range(4 * lanes)], 4 * (chunk * CHUNK + word)
                     shifts = constants([(SHIFT, 256 - SHIFT, 0)[place] for place in places], "uint8")
                     copy[at] = first = let(source.load(at, 4 * lanes) + shifts)
-                    second = (source.load(at + 4, 4 * lanes) - like(first, SHIFT)) & constants([255 * (p == 0) for p in places], "uint8")
+                    second = (source.load(at + 4, 4 * lanes) - like(first, SHIFT)) & constants(
+                        [255 * (p == 0) for p in places], "uint8"
+                    )
                     total.value = self.run.isa.int8_dot(total.value, first, second)
             for at, count in vectors(4 * (self.steps - chunks * CHUNK), _LINE):
                 copy[at + 4 * chunks * CHUNK] = source.load(at + 4 * chunks * CHUNK, count)
@@ -127,8 +136,14 @@ class MatmulKernel:
         height = let(divide(count, tiles))
         taller = let(count - height * tiles)
         for turn in loop(self.turns, unroll=False):
-            step, end = (let(least(chunk * CHUNK, self.steps)) for chunk in share(0, divide_up(self.steps, CHUNK), turn, self.turns))
-            is_last, weights = let(equal(turn, self.turns - 1)), let(self.weights.address + block * (tile.panels * panel_bytes))
+            step, end = (
+                let(least(chunk * CHUNK, self.steps))
+                for chunk in share(0, divide_up(self.steps, CHUNK), turn, self.turns)
+            )
+            is_last, weights = (
+                let(equal(turn, self.turns - 1)),
+                let(self.weights.address + block * (tile.panels * panel_bytes)),
+            )
             following = let(weights + select(is_last, tile.panels * panel_bytes, end * _LINE))
             lookahead = _Lookahead(following, tile.panels, panel_bytes, end - step, tiles)
             for number in loop(tiles, unroll=False):
@@ -143,7 +158,9 @@ class MatmulKernel:
                     _product(self.spec, tile, width).call(rows, end - step, left, right, result, turn, own)
                 with when(is_last):
                     for offset in loop(rows, unroll=False):
-                        self._finish(start, row + offset, [part + offset * self.span for part in sums], block * self.span, width)
+                        self._finish(
+                            start, row + offset, [part + offset * self.span for part in sums], block * self.span, width
+                        )
 
     def _finish(self, start: Expr, number: Expr, sums: list[Pointer], column: Expr, width: int) -> None:
         spec, row = self.spec, let(start + number)
@@ -155,7 +172,11 @@ class MatmulKernel:
             )
             if spec.activation:
                 is_rough = spec.dtype == torch.bfloat16
-                y = functions.rough_activation(spec.activation, y) if is_rough else functions.ACTIVATIONS[spec.activation](y)
+                y = (
+                    functions.rough_activation(spec.activation, y)
+                    if is_rough
+                    else functions.ACTIVATIONS[spec.activation](y)
+                )
             if gated:
                 y = y * gated[0]
             if self.residual and spec.residual:

@@ -101,7 +101,9 @@ class Product:
     def name(self) -> str:
         return f"product_{self.bits}_bits_{self.rows}x{self.panels}" + "_paired" * self.paired
 
-    def call(self, rows: Expr, steps: Expr, left: Strided, right: Strided, result: Strided, add: Expr, ahead: Ahead) -> None:
+    def call(
+        self, rows: Expr, steps: Expr, left: Strided, right: Strided, result: Strided, add: Expr, ahead: Ahead
+    ) -> None:
         call(self.name, rows, steps, add, *left, *right, *result, *ahead)
 
     def functions(self, isa: Isa) -> list[Function]:

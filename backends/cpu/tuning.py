@@ -49,7 +49,12 @@ def time_tiles(isa: Isa, spec: Matmul) -> dict[Tile, float]:
     """Seconds for a row. Tiles take turns, and each keeps its best time, so a busy machine misleads little."""
     rows, constants = symbol("rows"), Constants()
     weight = build.constant(torch.ones(spec.width, spec.depth, dtype=torch.int8 if spec.quantized else torch.float32))
-    shapes = [(max(_ROWS), spec.depth), (3, spec.width), *[(max(_ROWS), 2)] * spec.quantized, *[(spec.width,)] * (spec.bits == 7)]
+    shapes = [
+        (max(_ROWS), spec.depth),
+        (3, spec.width),
+        *[(max(_ROWS), 2)] * spec.quantized,
+        *[(spec.width,)] * (spec.bits == 7),
+    ]
     x, *others = (Read(build.constant(torch.ones(shape))) for shape in shapes)
     y = build.placeholder("y", (rows, spec.width), torch.float32)
     step = Step(spec, [x, Read(weight, layout="panels"), *others], [y], rows, 0)

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from graphopt.errors import InputError
+from graphopt.report import table
 from graphopt.runtime.formulas import formulas
+from graphopt.runtime.outputs import names
 
 
 def is_torch(value: Any) -> bool:
@@ -82,6 +84,17 @@ class Signature:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Signature":
         return cls(**{**data, "inputs": [Input(**entry) for entry in data["inputs"]]})
+
+    def __str__(self) -> str:
+        inputs = [f"{entry.name} {entry.dtype}[{', '.join(map(str, entry.shape))}]" for entry in self.inputs]
+        limits = [f"{name} {least} to {most}" for name, (least, most) in self.limits.items()]
+        return table(
+            [
+                ("inputs", "; ".join(inputs)),
+                ("sizes", "; ".join(limits + self.conditions)),
+                ("outputs", "; ".join(names(self.structure))),
+            ]
+        )
 
     def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         if len(args) > len(self.parameters):

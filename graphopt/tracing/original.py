@@ -40,10 +40,11 @@ class Original:
         for name, leaf in self.fixed.items():
             if not isinstance(leaf, bool | int | float | str):
                 raise InputError(f"{name} is a {type(leaf).__name__}; samples hold tensors (return_tensors='pt')")
-        if "use_cache" in self.defaults or getattr(getattr(model, "config", None), "use_cache", False):
-            self._options = {"use_cache": False}  # a cache object is not a tensor
-        else:
-            self._options = {}
+        takes_more = any(formal.kind == formal.VAR_KEYWORD for formal in formals)
+        has_cache = "use_cache" in self.defaults or (
+            takes_more and getattr(getattr(model, "config", 0), "use_cache", 0)
+        )
+        self._options = {"use_cache": False} if has_cache and "use_cache" not in self._template else {}  # not a tensor
 
     def arguments(self, sample: Any) -> dict[str, Any]:
         """A sample by argument name. A DataLoader's labels are no argument."""
@@ -98,7 +99,8 @@ class Original:
         logging.disable(logging.ERROR)
         torch.backends.mha.set_fastpath_enabled(False)
         try:
-            self.model.eval()
+            for module in modes:
+                module.training = False  # an exported module refuses `eval()`
             with torch.no_grad(), warnings.catch_warnings(action="ignore"):
                 yield
         finally:

@@ -1,0 +1,111 @@
+"""Turns each kind of data into calls to a model, using only what a saved folder holds."""
+
+import itertools
+import json
+import tempfile
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from graphopt.cli.rows import Row
+from graphopt.errors import DataError
+
+Item = TypeVar("Item")
+_IMAGE_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+
+
+class Batch(NamedTuple):
+    inputs: dict[str, np.ndarray]
+    files: list[str] | None = None  # where rows are files
+
+
+def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    items = iter(items)
+    return iter(lambda: list(itertools.islice(items, size)), [])
+
+
+def is_text(path: Path) -> bool:
+    return not path.is_dir() and path.suffix.lower() != ".npz"
+
+
+class TextEncoder:
+    """Pads on the right, where padding moves no token's position, so that a row's result is its own."""
+
+    def __init__(self, files: Mapping[str, bytes], longest: int, truncate: bool) -> None:
+        from tokenizers import Tokenizer
+
+        if "tokenizer.json" not in files:
+            raise DataError("the model has no tokenizer, so it cannot read text; give it .npz tensors")
+        config = json.loads(files["tokenizer_config.json"])
+        self._tokenizer = Tokenizer.from_buffer(files["tokenizer.json"])
+        self._names, self._longest = config["model_input_names"], longest
+        self._pad = self._tokenizer.token_to_id(config.get("pad_token") or config.get("eos_token") or "") or 0
+        if truncate:
+            self._tokenizer.enable_truncation(longest)
+
+    def __call__(self, rows: list[Row]) -> Batch:
+        texts = [row.text if row.text_pair is None else (row.text, row.text_pair) for row in rows]
+        encodings = self._tokenizer.encode_batch_fast(texts)
+        lengths = np.array([len(encoding) for encoding in encodings])
+        if lengths.max() > self._longest:
+            first = int(np.argmax(lengths > self._longest))
+            raise DataError(
+                f"{rows[first].place}: {lengths[first]} tokens, but the model takes {self._longest}; "
+                "shorten it, or pass --truncate"
+            )
+        mask = np.arange(max(lengths.max(), 2)) < lengths[:, None]
+        ids, types = np.full(mask.shape, self._pad), np.zeros(mask.shape, np.int64)
+        ids[mask] = [token for encoding in encodings for token in encoding.ids]
+        types[mask] = [kind for encoding in encodings for kind in encoding.type_ids]
+        inputs = {"input_ids": ids, "token_type_ids": types, "attention_mask": mask.astype(np.int64)}
+        return Batch({name: x for name, x in inputs.items() if name in self._names or name == "attention_mask"})
+
+
+def other_batches(path: Path, files: Mapping[str, bytes], size: int) -> Iterator[Batch]:
+    return _image_batches(path, files, size) if path.is_dir() else _tensor_batches(path, size)
+
+
+def _tensor_batches(path: Path, size: int) -> Iterator[Batch]:
+    try:
+        with np.load(path) as archive:
+            arrays = dict(archive)
+    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise DataError(f"cannot read {path} as .npz tensors: {error}") from error
+    counts = {name: len(array) if array.ndim else 0 for name, array in arrays.items()}
+    if len(set(counts.values())) != 1 or 0 in counts.values():
+        raise DataError(f"the arrays in {path} must all have the same number of rows, one or more, not {counts}")
+    for start in range(0, max(counts.values()), size):
+        yield Batch({name: array[start : start + size] for name, array in arrays.items()})
+
+
+def _image_batches(folder: Path, files: Mapping[str, bytes], size: int) -> Iterator[Batch]:
+    if "preprocessor_config.json" not in files:
+        raise DataError(f"{folder} is a folder, which means images, but the model has no image processor")
+    paths = sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() in _IMAGE_SUFFIXES and path.is_file())
+    if not paths:
+        raise DataError(f"{folder} holds no images ({', '.join(sorted(_IMAGE_SUFFIXES))})")
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "preprocessor_config.json").write_bytes(files["preprocessor_config.json"])
+        processor = image_processor(scratch)
+    for chunk in chunks(paths, size):
+        inputs = processor([_open_image(path) for path in chunk], return_tensors="np")
+        yield Batch(dict(inputs), [str(path.relative_to(folder)) for path in chunk])
+
+
+def image_processor(name: str, trust_remote_code: bool = False) -> Any:
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    return AutoImageProcessor.from_pretrained(name, trust_remote_code=trust_remote_code, backend="pil")
+
+
+def _open_image(path: Path) -> Any:
+    from PIL import Image, ImageOps
+
+    try:
+        with Image.open(path) as image:
+            return ImageOps.exif_transpose(image).convert("RGB")
+    except (OSError, Image.DecompressionBombError) as error:
+        raise DataError(f"cannot read {path} as an image: {error}") from error

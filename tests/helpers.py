@@ -1,0 +1,47 @@
+import subprocess
+import sys
+import textwrap
+
+import torch
+from torch import nn
+
+
+class Function(nn.Module):
+    def __init__(self, function, **modules):
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleDict(modules)
+
+    def forward(self, *args):
+        return self.function(*args, **self.parts)
+
+
+def tensors_of(output):
+    if isinstance(output, torch.Tensor):
+        return [output]
+    parts = output.values() if isinstance(output, dict) else output if isinstance(output, tuple | list) else ()
+    return [tensor for part in parts for tensor in tensors_of(part)]
+
+
+def answer(model, *args, **kwargs):
+    """The original's tensors. PyTorch's fused encoder is kept out by leaving gradients on."""
+    return [tensor.detach() for tensor in tensors_of(model(*args, **kwargs))]
+
+
+def real_part(tensor, inputs):
+    mask = inputs.get("attention_mask")
+    return tensor[mask.bool()] if mask is not None and tensor.shape[:2] == mask.shape else tensor
+
+
+def assert_matches(fast, model, inputs, tolerance=1e-4):
+    found, wanted = tensors_of(fast(**inputs)), answer(model, **inputs)
+    assert len(found) == len(wanted)
+    for new, old in zip(found, wanted):
+        torch.testing.assert_close(real_part(new, inputs), real_part(old, inputs), atol=tolerance, rtol=tolerance)
+
+
+def python(code, *args, folder=None):
+    """Runs code in a process of its own, and gives what it printed."""
+    command = [sys.executable, "-P", "-c", textwrap.dedent(code), *map(str, args)]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=folder, timeout=300)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()

@@ -1,0 +1,189 @@
+"""The commands, on a tiny model."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from helpers import python
+from models import TINY, make, tokens
+from PIL import Image
+
+import graphopt
+from graphopt.cli.main import main
+from graphopt.cli.rows import read_rows
+
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"the a film is was good bad not very and , .".split()]
+TEXTS = ["the film is good .", "a very , very bad film", "not good", "bad"]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    path = tmp_path_factory.mktemp("checkpoint")
+    torch.manual_seed(0)
+    config = hf.BertConfig(
+        **TINY, intermediate_size=80, max_position_embeddings=40, initializer_range=0.2, id2label={0: "no", 1: "yes"}
+    )
+    hf.BertForSequenceClassification(config).save_pretrained(path)
+    hf.BertTokenizer({word: number for number, word in enumerate(WORDS)}).save_pretrained(path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def fast(checkpoint, tmp_path_factory):
+    path = tmp_path_factory.mktemp("fast")
+    assert main(["optimize", str(checkpoint), "--passes", "none", "-o", str(path)]) == 0
+    return path
+
+
+@pytest.fixture
+def cli(capfd):
+    def call(*arguments, status=0):
+        capfd.readouterr()
+        assert main(list(map(str, arguments))) == status
+        return capfd.readouterr()
+
+    return call
+
+
+def write(path, text):
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return path
+
+
+def results(printed):
+    return [json.loads(line) for line in printed.out.splitlines()]
+
+
+def test_run_gives_the_originals_answers_in_order(cli, checkpoint, fast, tmp_path):
+    pairs = [{"text": text, "text_pair": TEXTS[number - 1]} for number, text in enumerate(TEXTS)]
+    data = write(tmp_path / "rows.jsonl", "\n".join(map(json.dumps, pairs * 3)))
+    found = results(cli("run", fast, "--data", data, "--batch-size", 5))
+    inputs = hf.AutoTokenizer.from_pretrained(fast)(
+        TEXTS, [row["text_pair"] for row in pairs], padding=True, return_tensors="pt"
+    )
+    wanted = hf.AutoModelForSequenceClassification.from_pretrained(checkpoint)(**inputs).logits.repeat(3, 1)
+    torch.testing.assert_close(torch.tensor([row["logits"] for row in found]), wanted, atol=1e-4, rtol=0)
+    assert [row["label"] for row in found] == [["no", "yes"][choice] for choice in wanted.argmax(1)]
+    assert [row["score"] for row in found] == pytest.approx(wanted.softmax(1).amax(1).tolist(), abs=1e-4)
+
+
+def test_optimize_says_what_it_used_and_what_it_bought(cli, checkpoint, tmp_path):
+    printed = cli("optimize", checkpoint, "-o", tmp_path / "out")
+    assert "model-written" in printed.err and "compiling" in printed.err
+    assert all(f"\n{name} " in f"\n{printed.out}" for name in ("speed", "size", "quality", "left alone"))
+    assert all(
+        part in cli("inspect", tmp_path / "out", "--graph").out for part in ("length 1 to 40", "quality", "quantize(")
+    )
+    assert "fused attention 2 of 2" in cli("inspect", checkpoint).out
+
+
+def test_labels_hold_the_budget_on_accuracy(cli, checkpoint, tmp_path):
+    lines = [f"{TEXTS[n % 4].replace(',', '')} {WORDS[5 + n % 7]},{['No', 1, 'yes', 0][n % 4]}" for n in range(300)]
+    data = write(tmp_path / "rows.csv", "\n".join(["text,label", *lines]))
+    assert "accuracy over 225" in cli("optimize", checkpoint, "--data", data, "-o", tmp_path / "out").err
+    assert graphopt.load(tmp_path / "out").report.quality.metric[0] > 0
+    write(data, "text,label\ngood,yes\nbad,maybe\n")
+    assert (
+        "line 3: the label is 'maybe'"
+        in cli("optimize", checkpoint, "--data", data, "-o", tmp_path / "out", status=1).err
+    )
+
+
+def test_a_long_row_is_never_cut_unasked(cli, fast, tmp_path):
+    data = write(tmp_path / "rows.txt", "good\n" + "bad " * 60)
+    assert "line 2: 62 tokens" in cli("run", fast, "--data", data, status=1).err
+    assert len(results(cli("run", fast, "--data", data, "--truncate"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "\ufeffgood, très\r\n\r\nbad\r\n"),
+        ("a.txt", "good, très\rbad"),
+        ("a.JSONL", '\ufeff{"Text": "good, très", "id": 1}\r\n\r\n{"text": "bad", "text_pair": null}'),
+        ("a.json", '[\n {"text": "good, très"},\n "bad"\n]'),
+        ("a.csv", 'text\n"good, très"\nbad\n'),
+        ("a.csv", "\ufeffReviews 2026;;\r\n;;\r\nID; Text ;\r\n1;good, très;\r\n;;\r\n2;bad;\r\n"),
+        ("a.csv", 'sep=,\nid, text\n1, "good, très"\n2, bad'),
+        ("a.tsv", "label\ttext\n1\tgood, très\n0\tbad\n"),
+        ("a.tsv", "TEXT\ngood, très\nbad\n"),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, name, content):
+    assert [row[1:3] for row in read_rows(write(tmp_path / name, content))] == [("good, très", None), ("bad", None)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", "\n\n", "no rows"),
+        ("a.txt", "très".encode("cp1252"), "not UTF-8"),
+        ("a.txt", "good".encode("utf-16-le"), "not UTF-8"),
+        ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2: not JSON"),
+        ("a.jsonl", '{"sentence": "a"}', "line 1.*sentence"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "half of a character"),
+        ("a.csv", "sentence,label\na,1", "no column named text"),
+        ("a.csv", "text,label\ngood, very good,1", "line 2: 3 cells"),
+        ("a.csv", 'text\na\n"open\nb\n', "line 3.*quotes"),
+        ("a.csv", "text,Text\na,b", "twice"),
+    ],
+)
+def test_bad_files_are_refused_with_their_line(tmp_path, name, content, message):
+    with pytest.raises(graphopt.DataError, match=message):
+        list(read_rows(write(tmp_path / name, content)))
+
+
+def test_an_exported_program_and_a_factory_run_on_tensors(cli, tmp_path):
+    model, batch = make("hand-written")[0], tokens([7, 3, 11])
+    sizes = {0: torch.export.Dim("rows"), 1: torch.export.Dim("width", max=80)}
+    torch.export.save(
+        torch.export.export(model, tuple(batch.values()), dynamic_shapes=(sizes, sizes)), tmp_path / "m.pt2"
+    )
+    write(tmp_path / "m.py", "from models import make\ndef build():\n    return make('hand-written')[0]\n")
+    np.savez(data := tmp_path / "rows.npz", **(other := tokens([20, 5])))
+    for source in ([tmp_path / "m.pt2"], [f"{tmp_path}/m.py:build", "--data", data]):
+        cli("optimize", *source, "--passes", "none", "-o", tmp_path / "out")
+        found = [row["output"] for row in results(cli("run", tmp_path / "out", "--data", data))]
+        torch.testing.assert_close(torch.tensor(found), model(**other), atol=1e-4, rtol=1e-4)
+
+
+def test_a_folder_of_images(cli, tmp_path):
+    make("vit")[0].save_pretrained(tmp_path / "vit")
+    write(tmp_path / "vit" / "preprocessor_config.json", '{"image_processor_type": "ViTImageProcessor", "size": 24}')
+    (images := tmp_path / "images").mkdir()
+    for number, name in enumerate(["b.PNG", "a.jpg", "c.png"]):
+        Image.new("RGB" if number else "L", (30, 20 + number), 90 * number).save(images / name)
+    cli("optimize", tmp_path / "vit", "--data", images, "-o", tmp_path / "out")
+    found = results(cli("run", tmp_path / "out", "--data", images))
+    assert [row["file"] for row in found] == ["a.jpg", "b.PNG", "c.png"] and found[0]["logits"] != found[1]["logits"]
+
+
+def test_remote_code_is_not_run_unasked(cli, tmp_path):
+    write(tmp_path / "config.json", json.dumps({"model_type": "custom", "auto_map": {"AutoConfig": "own.Config"}}))
+    write(tmp_path / "own.py", f"open({str(tmp_path / 'ran')!r}, 'w')")
+    assert "--trust-remote-code" in cli("optimize", tmp_path, "-o", tmp_path / "out", status=1).err
+    assert not (tmp_path / "ran").exists()
+
+
+def test_mistakes_get_one_line_and_lose_nothing(cli, checkpoint, fast, tmp_path):
+    for arguments, message in [
+        (("optimize", checkpoint, "-o", checkpoint), "will not replace"),
+        (("optimize", tmp_path / "none.pt2", "-o", tmp_path / "out"), "cannot open"),
+        (("optimize", checkpoint, "--passes", "int3", "-o", tmp_path / "out"), "no pass named"),
+        (("run", fast, "--data", tmp_path / "none.txt"), "cannot read"),
+        (("run", checkpoint, "--data", tmp_path / "none.txt"), "did not save it"),
+    ]:
+        assert message in cli(*arguments, status=1).err.splitlines()[-1]
+    assert (checkpoint / "model.safetensors").exists() and not (tmp_path / "out").exists()
+
+
+def test_run_needs_neither_torch_nor_transformers(fast, tmp_path):
+    code = """
+        import sys
+        from graphopt.cli.main import main
+        main(["run", *sys.argv[1:]])
+        print(sorted(sys.modules.keys() & {"torch", "transformers", "tvm"}))
+    """
+    assert python(code, fast, "--data", write(tmp_path / "a.txt", "good")).endswith("}\n[]")

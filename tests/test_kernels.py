@@ -1,0 +1,171 @@
+"""The kernels of every instruction set against the interpreter, at awkward sizes."""
+
+import dataclasses
+import functools
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from graphopt.backends.cpu.isa import ISAS, Tile
+from graphopt.backends.cpu.library import build_library, compile_module
+from graphopt.backends.cpu.product import Product
+from graphopt.backends.lowering import lower
+from graphopt.backends.plan import plan
+from graphopt.ir import Graph, Node, build, run
+from graphopt.ir.interpreter import bind
+from graphopt.ir.serial import Constants
+from graphopt.ir.sizes import symbol
+from graphopt.passes import Context, Int8
+from graphopt.runtime import processor
+from graphopt.runtime.engine import Engine, open_library
+from graphopt.runtime.weights import Weights
+
+BATCH, LENGTH = symbol("batch"), symbol("length")
+
+
+@functools.cache
+def runnable():
+    return processor.runnable(open_library(build_library(ISAS[processor.family()[-1]], {}, {})))
+
+
+@pytest.fixture(params=processor.family())
+def isa(request):
+    if request.param in runnable():
+        return ISAS[request.param]
+    if request.param == "avx-vnni" and "avx512-vnni" in runnable():  # the same kernels, in AVX-512's encoding
+        return dataclasses.replace(ISAS["avx-vnni"], target=ISAS["avx512-vnni"].target)
+    pytest.skip(f"this processor cannot run {request.param}")
+
+
+def native(graph, isa, inputs, tile=None, threads=2):
+    lowered, constants = lower(graph), Constants()
+    program, kernels = plan(lowered, constants), {step.kernel.name: step.kernel for step in lowered.steps}
+    library = open_library(build_library(isa, kernels, dict.fromkeys(kernels, tile or isa.tiles[0])))
+    engine = Engine(program, library, Weights.for_program(program, constants.arrays()), threads)
+    sizes = {str(name): size for name, size in bind(graph, inputs)[1].items()}
+    return torch.from_numpy(engine.run({name: x.numpy() for name, x in inputs.items()}, sizes)[0])
+
+
+def linear_graph(depth, width, activation=None, gated=False, bits=None, ranges="token"):
+    torch.manual_seed(depth)
+    x, extra = (
+        build.placeholder(name, (BATCH, size), torch.float32) for name, size in (("x", depth), ("extra", width))
+    )
+    weight, bias = torch.randn(width * (1 + gated), depth) / depth**0.5, torch.randn(width * (1 + gated))
+    y = build.linear(x, build.constant(weight), build.constant(bias), activation, gated)
+    graph = Graph((x, extra), (y.but(args=(*y.args[:3], extra), origin="layer"),))
+
+    def inputs(rows):
+        loud = torch.ones(depth).index_fill(0, torch.tensor([depth // 2]), 30)
+        return {"x": torch.randn(rows, depth) * loud + 0.5, "extra": torch.randn(rows, width)}
+
+    return Int8(ranges, bits=bits).apply(graph, Context(inputs(2), [inputs(200)])) if bits else graph, inputs
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        (1, 1),
+        (1100, 37, "gelu"),
+        (7, 67, "silu", True),
+        (5, 17, None, False, 8),
+        (333, 70, "relu", False, 8, "fixed"),
+        (203, 210, "gelu", True, 7),
+    ],
+    ids=str,
+)
+def test_linear(isa, case):
+    graph, inputs = linear_graph(*case)
+    for rows in (1, 7, 211):
+        x = inputs(rows)
+        wanted = run(graph, x)[0]
+        # A value half way between two codes may round either way, which moves a row by a step.
+        assert ((native(graph, isa, x) - wanted).norm(dim=1) <= 1e-5 * wanted.norm(dim=1) + 1e-5).float().mean() > 0.85
+        assert (native(graph, isa, x) - wanted).norm() < 2e-3 * wanted.norm()
+
+
+@pytest.mark.parametrize("bits", [7, 8])
+def test_integer_sums_are_exact_at_their_extremes(isa, bits):
+    """16-bit sums saturate here on a processor without VNNI, and pairing overflows a byte, unless both are right."""
+    depth, top, limit = 388, 2**bits - 1, 2 ** (bits - 1) - 1
+    rng = np.random.default_rng(0)
+    weights = torch.tensor(rng.choice([-limit, limit], (35, depth)), dtype=torch.int8)
+    values = torch.tensor(rng.choice([0.0, top], (13, depth)), dtype=torch.float32)
+    weights[0], weights[1], values[0], values[1] = limit, -limit, top, 0
+    x, bounds = build.placeholder("x", (BATCH, depth), torch.float32), build.constant(torch.tensor([0.0, top]))
+    codes = Node("quantize", (x, bounds), x.shape, torch.uint8, {"bits": bits})
+    weight = Node("dequantize_weight", (build.constant(weights), build.constant(torch.ones(35))), (35, depth), x.dtype)
+    graph = Graph(
+        (x,), (build.linear(Node("dequantize", (codes, bounds), x.shape, x.dtype, {"bits": bits}), weight, None),)
+    )
+    for tile in isa.tiles + isa.paired_tiles * (bits == 7):
+        assert torch.equal(native(graph, isa, {"x": values}, tile), values @ weights.float().T)
+
+
+@pytest.mark.parametrize("bits", [None, 7])
+def test_tiles_and_threads_change_no_bit(isa, bits):
+    graph, inputs = linear_graph(1030, 200, "gelu", bits=bits)
+    x, tiles = inputs(397), [*isa.tiles[:2], Tile(3, 1, 96)]
+    tiles += [Tile(8, 2, 96, paired=True), *isa.paired_tiles[:1]] if bits and isa.paired_tiles else []
+    results = [native(graph, isa, x, tile, threads) for tile, threads in zip(tiles, (1, 2, 5, 9, 3))]
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+def attention_graph(heads, key_heads, depth, value_depth, has_bias, **attrs):
+    widths = {"q": heads * depth, "k": key_heads * depth, "v": key_heads * value_depth}
+    parts = [build.placeholder(name, (BATCH, LENGTH, width), torch.float32) for name, width in widths.items()]
+    real, bias = (
+        build.placeholder("real", (BATCH, LENGTH), torch.bool),
+        build.placeholder("bias", (1, heads, LENGTH, LENGTH), torch.float32),
+    )
+    layout = build.token_layout(real, None, symbol("tokens"))
+    args = (*(build.pack(part, layout) for part in parts), bias if has_bias else None, layout, layout)
+    attrs |= {"heads": heads, "key_heads": key_heads, "scale": depth**-0.5}
+    result = Node("attention", args, (symbol("tokens"), heads * value_depth), torch.float32, attrs)
+    return Graph((*parts, real, bias), (build.unpack(result, layout, 0.0),)), widths
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_attention(isa, seed):
+    choose = random.Random(seed).choice
+    band = [{}, {"right": 0}, {"left": 70, "right": 9}, {"left": 0}][seed]
+    is_half, heads, length = seed % 2 == 0, choose([2, 6]), 601
+    graph, widths = attention_graph(
+        heads, choose([1, 2]), [33, 64, 1, 80][seed], [7, 64, 50, 16][seed], seed > 1, half=is_half, **band
+    )
+    torch.manual_seed(seed)
+    real = torch.arange(length) < torch.tensor([[length], [1], [0], [257], [length]])
+    real[4] = torch.rand(length) < 0.7
+    inputs = {name: torch.randn(5, length, width) * 1.5 for name, width in widths.items()}
+    inputs |= {"real": real, "bias": torch.randn(1, heads, length, length)}
+    torch.testing.assert_close(
+        native(graph, isa, inputs), run(graph, inputs)[0], atol=0.06 if is_half else 2e-5, rtol=0
+    )
+
+
+def test_a_nan_spoils_its_own_row_and_no_other(isa):
+    graph, inputs = linear_graph(333, 70, "relu", False, 8)
+    x = inputs(3)
+    x["x"][1, 5] = torch.nan
+    assert native(graph, isa, x).isnan().all(1).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [
+        ("avx512-bf16", "vpdpbusd"),
+        ("avx-vnni", "{vex}"),
+        ("avx2", "vpmaddubsw"),
+        ("x86-64", "pmullw"),
+        ("arm-dot", "sdot"),
+        ("aarch64", ".8h"),
+    ],
+)
+def test_every_instruction_set_compiles_to_vector_code(compiled, name, instruction):
+    isa = ISAS[name]
+    product = Product(8, isa.tiles[0].rows, isa.tiles[0].panels, paired=False)
+    assert instruction in compile_module(isa, product.functions(isa)).inspect_source("asm")
+    kernels = {step.kernel.name: step.kernel for step in lower(compiled("llama", exact=False)[2].graph).steps}
+    assert build_library(isa, kernels, {}).startswith(b"\x7fELF")
