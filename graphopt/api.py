@@ -16,7 +16,7 @@ from graphopt.budget import Candidate, Recipe, within_budget
 from graphopt.errors import GraphError, InputError, OptionError, QualityError, UnsupportedError
 from graphopt.ir import Graph
 from graphopt.ir.serial import Constants, to_json
-from graphopt.passes import EXACT, Context, Fuse, Int8, Pass, apply_all, parse
+from graphopt.passes import Context, Fuse, Int8, Pass, apply_all, apply_exact, parse
 from graphopt.quality import Judge, Metric
 from graphopt.report import Report, Speed, layer_rows, table
 from graphopt.runtime import processor
@@ -31,6 +31,7 @@ _PEEKED = 16  # samples whose shapes show which axes vary
 _EXACT_DROP = 1e-5
 
 
+@torch.inference_mode(False)  # ranking layers needs gradients
 def optimize(
     model: torch.nn.Module,
     samples: Iterable[Any],
@@ -138,7 +139,7 @@ def _trace(model: torch.nn.Module, calls: Any, max_length: int | None, progress:
     drawn = samples.draw(itertools.chain(first, rest), original, captured.graph, captured.signature)
     progress("rewriting")
     context = Context(drawn.judging[0], drawn.fitting, seven_bits_are_faster=seven_bits_are_faster)
-    return _Traced(original, captured.signature, apply_all(EXACT, captured.graph, context), context, drawn.judging)
+    return _Traced(original, captured.signature, apply_exact(captured.graph, context), context, drawn.judging)
 
 
 def _check_options(max_drop: float | None, metric: Metric | None, target: str, backend: str) -> None:
@@ -164,7 +165,8 @@ def _compile(graph: Graph, signature: Signature, files: Mapping[str, bytes], thr
     compiled = compile_graph(graph, constants)
     described = {"graph": to_json(graph, constants), "program": compiled.program, "signature": signature.to_json()}
     files = {**files, **{f"{name}.json": to_bytes(data) for name, data in described.items()}}
-    return Model(files, compiled.libraries, Weights.for_program(compiled.program, constants.arrays()), threads)
+    weights = Weights.for_program(compiled.program, constants.arrays())
+    return Model(files, compiled.libraries, weights, compiled.host, threads)
 
 
 def _check_result(best: Candidate, is_exact: bool) -> None:

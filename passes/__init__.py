@@ -3,6 +3,6 @@
 from graphopt.passes.base import Context, Pass
 from graphopt.passes.fuse import Fuse
 from graphopt.passes.int8 import Int8
-from graphopt.passes.pipeline import EXACT, LOSSY, apply_all, parse
+from graphopt.passes.pipeline import LOSSY, apply_all, apply_exact, parse
 
-__all__ = ["EXACT", "LOSSY", "Context", "Fuse", "Int8", "Pass", "apply_all", "parse"]
+__all__ = ["LOSSY", "Context", "Fuse", "Int8", "Pass", "apply_all", "apply_exact", "parse"]

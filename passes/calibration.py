@@ -76,7 +76,7 @@ def rank_by_harm(graph: Graph, changes: Mapping[Node, Node], context: Context) -
             probes[node] = torch.zeros_like(value, requires_grad=True)  # noqa: B023
             return value + probes[node]  # noqa: B023
 
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.enable_grad():
             outputs = [x[x.abs() < 1e20] for x in run(graph, sample, record) if x.requires_grad]
             scaled = [x / x.detach().norm().clamp(min=1e-9) for x in outputs]
             for _ in range(2 if scaled else 0):

@@ -22,7 +22,7 @@ class FeedForward(Pass):
                 activation, ups = match
                 up = stacked(ups, context)
                 attrs = {"activation": activation.op, "gated": up.shape[-1] != down.args[0].shape[-1]}
-                origin = down.origin.rpartition(".")[0] or down.origin
+                origin = f"{up.origin} > {down.origin}"
                 found[down] = Node("ffn", (*up.args[:3], *down.args[1:3]), down.shape, down.dtype, attrs, origin)
         return graph.replace(found)
 
@@ -58,4 +58,5 @@ def _halves(both: Node, gate: Node, up: Node) -> list[Node] | None:
     spans = [slice(part.attrs["start"], part.attrs["start"] + part.attrs["size"]) for part in (gate, up)]
     if spans == [slice(0, both.shape[-1] // 2), slice(both.shape[-1] // 2, both.shape[-1])]:
         return [both]
-    return [linear(x, constant(weight.tensor[span]), bias and constant(bias.tensor[span])) for span in spans]
+    halves = (linear(x, constant(weight.tensor[span]), bias and constant(bias.tensor[span])) for span in spans)
+    return [half.but(origin=both.origin) for half in halves]

@@ -23,8 +23,9 @@ class Fuse(Pass):
 def _open_ffn(node: Node) -> Node | None:
     if node.op != "ffn":
         return None
-    hidden = build.linear(*node.args[:3], **node.attrs).but(origin=f"{node.origin}.up")
-    return build.linear(hidden, *node.args[3:]).but(origin=f"{node.origin}.down")
+    up, _, down = node.origin.partition(" > ")
+    hidden = build.linear(*node.args[:3], **node.attrs).but(origin=up)
+    return build.linear(hidden, *node.args[3:]).but(origin=down)
 
 
 def _is_open(graph: Graph, x: object) -> bool:

@@ -23,7 +23,7 @@ from graphopt.passes.simplify import Simplify
 
 _RECOGNISE = Simplify(), Idioms(), Absorb(), Rotary(), Attention(), Simplify(), Masks()
 _SKIP_WORK = Packing(), Simplify(), RowSelection(), Simplify()
-EXACT = (*_RECOGNISE, *_SKIP_WORK, Absorb(), FeedForward(), MergeProjections(), Simplify())
+_EXACT = (*_RECOGNISE, *_SKIP_WORK, Absorb(), FeedForward(), MergeProjections(), Simplify())
 LOSSY: dict[str, type[Pass]] = {"int8": Int8}
 
 
@@ -35,6 +35,18 @@ def apply_all(passes: Iterable[Pass], graph: Graph, context: Context) -> Graph:
             verify(graph, bind(graph, context.example)[1], verified)
         except GraphError as error:
             raise GraphError(f"after the {step.name} pass, {error}") from error
+    return graph
+
+
+def apply_exact(graph: Graph, context: Context) -> Graph:
+    """An exact pass only saves time, so a graph that defeats one is still compiled, and the report says so."""
+    for step in _EXACT:
+        real_positions = dict(context.real_positions)
+        try:
+            graph = apply_all([step], graph, context)
+        except Exception as error:
+            context.real_positions = real_positions
+            context.note(f"the {step.name} pass was skipped, as it failed on this model: {str(error)[:200]}")
     return graph
 
 

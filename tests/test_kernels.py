@@ -138,10 +138,10 @@ def test_attention(isa, seed):
     torch.manual_seed(seed)
     real = torch.arange(length) < torch.tensor([[length], [1], [0], [257], [length]])
     real[4] = torch.rand(length) < 0.7
-    inputs = {name: torch.randn(5, length, width) * 1.5 for name, width in widths.items()}
+    inputs = {name: (torch.randn(5, length, width) * 1.5).bfloat16().float() for name, width in widths.items()}
     inputs |= {"real": real, "bias": torch.randn(1, heads, length, length)}
     torch.testing.assert_close(
-        native(graph, isa, inputs), run(graph, inputs)[0], atol=0.06 if is_half else 2e-5, rtol=0
+        native(graph, isa, inputs), run(graph, inputs)[0], atol=0.02 if is_half else 2e-5, rtol=0
     )
 
 

@@ -23,6 +23,7 @@ from graphopt.runtime.engine import open_library
 class Compiled:
     program: dict[str, Any]
     libraries: Mapping[str, Callable[[], bytes]]  # by instruction set; each is built when it is first asked for
+    host: str  # the one that was tuned
 
 
 def compile_graph(graph: Graph, constants: Constants) -> Compiled:
@@ -30,7 +31,7 @@ def compile_graph(graph: Graph, constants: Constants) -> Compiled:
     kernels = {step.kernel.name: step.kernel for step in lowered.steps}
     tiles = fastest_tiles(host, [spec for spec in kernels.values() if isinstance(spec, Matmul)])
     libraries = {name: _builder(ISAS[name], kernels, tiles if name == host.name else {}) for name in processor.family()}
-    return Compiled(plan(lowered, constants), libraries)
+    return Compiled(plan(lowered, constants), libraries, host.name)
 
 
 def seven_bits_are_faster() -> bool:

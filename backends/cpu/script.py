@@ -55,8 +55,8 @@ def like(x: Expr, value: int) -> Expr:
 
 
 def let(x: Expr) -> Expr:
-    """Computes `x` here, once."""
-    return x if isinstance(x, int | float) else T.Bind(x)
+    """Computes `x` here, once. Not by `T.Bind`: TVM's analyser expands those, which takes exponential time."""
+    return x if isinstance(x, int | float) else Variable(x).value
 
 
 def cast(x: Expr, dtype: str) -> Expr:
@@ -141,7 +141,7 @@ def pure(name: str, dtype: str, *args: Expr) -> Expr:
 
 def call(name: str, *args: Expr, result: str = "int32") -> Expr:
     """Calls a C function of integers."""
-    return let(T.call_extern(result, name, *map(integer, args)))
+    return T.Bind(T.call_extern(result, name, *map(integer, args)))
 
 
 def loop(start: Expr, stop: Expr = None, *, unroll: bool = True) -> Iterator[Expr]:

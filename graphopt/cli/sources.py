@@ -36,12 +36,26 @@ def open_model(name: str, trust_remote_code: bool) -> Source:
         raise CaptureError(f"cannot open {name}: {type(error).__name__}: {reason}") from error
 
 
+class _Program(torch.nn.Module):
+    """An exported program insists on the way that it was first called; this takes every input by name."""
+
+    def __init__(self, program: Any) -> None:
+        super().__init__()
+        args, kwargs = program.example_inputs
+        self.model, self.positional = (
+            program.module(),
+            program.module_call_graph[0].signature.forward_arg_names[: len(args)],
+        )
+        self.example = {**dict(zip(self.positional, args)), **kwargs}
+
+    def forward(self, **inputs: Any) -> Any:
+        return self.model(*(inputs.pop(name) for name in self.positional), **inputs)
+
+
 def _exported(path: Path) -> Source:
     with open(path, "rb") as file:
-        program = torch.export.load(file)
-    model, (args, kwargs) = program.module(), program.example_inputs or ((), {})
-    names = program.module_call_graph[0].signature.forward_arg_names or []  # type: ignore[union-attr]
-    return Source(model, samples=[{**dict(zip(names, args)), **kwargs}] if args or kwargs else None)
+        program = _Program(torch.export.load(file))
+    return Source(program, samples=[program.example])
 
 
 def _from_factory(stem: str, factory: str) -> Source:

@@ -31,12 +31,12 @@ class Model:
         files: Mapping[str, bytes],
         libraries: Mapping[str, Callable[[], bytes]],
         weights: Weights,
+        instruction_set: str,
         threads: int | None = None,
     ) -> None:
         self.files, self._libraries, self._weights = dict(files), libraries, weights
         self.signature = Signature.from_json(json.loads(files["signature.json"]))
-        self.instruction_set = processor.best(open_library(libraries[processor.family()[-1]]()))
-        library = open_library(libraries[self.instruction_set]())
+        self.instruction_set, library = instruction_set, open_library(libraries[instruction_set]())
         self.engine = Engine(json.loads(files["program.json"]), library, weights, thread_count(threads))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -78,8 +78,9 @@ def load(folder: str | os.PathLike[str], threads: int | None = None) -> Model:
         raise FolderError(f"{folder} was built for another kind of processor; optimise the model on this kind")
     files = {name: saved.read(name) for name in saved.files if name != _WEIGHTS}
     libraries = {name: functools.partial(bytes, files.pop(_kernels(name))) for name in processor.family()}
+    best = processor.best(open_library(libraries[processor.family()[-1]]()))
     with saved.open(_WEIGHTS) as file:
-        return Model(files, libraries, read_weights(file, json.loads(files["program.json"])), threads)
+        return Model(files, libraries, read_weights(file, json.loads(files["program.json"])), best, threads)
 
 
 def thread_count(threads: int | None) -> int:

@@ -43,7 +43,9 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 
 def _typed(value: Any, dtype: torch.dtype) -> Any:
     """Tensors take the type, so that no later stage needs torch's promotion rules."""
-    return cast(value, dtype) if isinstance(value, Node) or is_symbolic(value) else value
+    if isinstance(value, Node) or is_symbolic(value):
+        return cast(value, dtype)
+    return int(value) if isinstance(value, float) and not dtype.is_floating_point else value
 
 
 def _apply(op: str, out: Result, *args: Any) -> Node:
@@ -160,6 +162,9 @@ def _position(index: Size, size: Size) -> Size:
 
 @rule("slice")
 def _slice(out: Result, x: Node, dim: int, start: Size | None, end: Size | None, step: int) -> Node:
+    runs_to_the_end = step == 1 and (end is None or (not is_symbolic(end) and end >= 2**62))
+    if runs_to_the_end and not (isinstance(start, int) and start >= 0):
+        return narrow(x, dim, x.shape[dim] - out.shape[dim], out.shape[dim])
     first = _position(start or 0, x.shape[dim])
     return narrow(
         x, dim, first if is_symbolic(first) and out.shape[dim] == 1 else sympy.Max(first, 0), out.shape[dim], step

@@ -1,30 +1,25 @@
 """Traces a model, and finds out which calls the graph answers as the model does."""
 
-import bisect
 import dataclasses
-import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor
 
-from graphopt.errors import CaptureError, OptionError
-from graphopt.ir import Graph, Node, Size, ancestry, evaluate, run, verify
+from graphopt.errors import CaptureError
+from graphopt.ir import Graph, Node, Size, ancestry, run, verify
 from graphopt.ir.interpreter import bind, resize, resized
-from graphopt.ir.ops import MATMULS, VIEWS
-from graphopt.ir.sizes import compute, is_symbolic, symbols_in
+from graphopt.ir.ops import VIEWS
+from graphopt.ir.sizes import is_symbolic, symbols_in
 from graphopt.ir.text import dtype_name
-from graphopt.runtime.formulas import formulas
 from graphopt.runtime.signature import Input, Signature
-from graphopt.tracing.export import Exported, export
+from graphopt.tracing.export import export
 from graphopt.tracing.importer import to_graph
+from graphopt.tracing.limits import find_conditions, find_ranges
 from graphopt.tracing.original import TRAINING_ONLY, Inputs, Original
 
-LONGEST = 2**17  # for a model with no limit of its own
-MOST_ROWS = 2**24
 TOKENIZER_EXTRAS = ("attention_mask", "token_type_ids", "special_tokens_mask", "offset_mapping", "length")
 
 
@@ -37,7 +32,7 @@ class Captured:
 def capture(original: Original, samples: Sequence[Inputs], max_length: int | None) -> Captured:
     exported = export(original, samples)
     graph = to_graph(exported)
-    ranges = _ranges(graph, exported, max_length)
+    ranges = find_ranges(graph, exported, max_length)
     graph = dataclasses.replace(graph, limits={size: most for size, (_, most) in ranges.items()})
     sizes = bind(graph, exported.example)[1]
     verify(graph, sizes)
@@ -56,7 +51,7 @@ def capture(original: Original, samples: Sequence[Inputs], max_length: int | Non
     for size, (least, most) in ranges.items():
         if least == 1 and not matches(small | {size: 1}):
             ranges[size] = 2, most
-    conditions = _conditions(exported, ranges, lambda size, value: matches(small | {size: value}))
+    conditions = find_conditions(exported, ranges, lambda size, value: matches(small | {size: value}))
     example = resized(graph, exported.example, sizes | small)
     read = set(ancestry(graph.outputs))
     unread = [node for node in graph.inputs if node not in read and _sized_by_others(node, read & set(graph.inputs))]
@@ -79,67 +74,6 @@ def agree(found: Sequence[Tensor], wanted: Sequence[Tensor]) -> bool:
         return x.shape == y.shape and torch.allclose(x.float(), y.float(), 1e-3, 1e-3 * scale + 1e-5, equal_nan=True)
 
     return len(found) == len(wanted) and all(map(close, found, wanted))
-
-
-def _ranges(graph: Graph, exported: Exported, max_length: int | None) -> dict[Size, tuple[int, int]]:
-    ranges = {}
-    for size, (least, most) in exported.ranges().items():
-        is_batch = str(size) == "batch"
-        limit = _table_limit(
-            graph, exported.example, size, int(min(most, 2**20 if is_batch else max_length or LONGEST))
-        )
-        if max_length and str(size) == "length" and limit < max_length:
-            raise OptionError(f"max_length is {max_length}, but the model takes {limit} positions at most")
-        ranges[size] = least, int(min(most, MOST_ROWS)) if is_batch and limit == 2**20 else limit
-    return ranges
-
-
-def _table_limit(graph: Graph, example: Inputs, size: Size, most: int) -> int:
-    """The largest value of `size` at which positions stay inside the tables that they index."""
-    lookups = [(node.args[1], node.args[0].shape[0]) for node in graph.find("embedding")]
-    lookups += [(node.args[2], node.args[0].shape[node.args[1]]) for node in graph.find("gather")]
-    lookups += [pair for node in graph.find("index") for pair in zip(node.args[1], node.args[0].shape) if pair[0]]
-
-    def counts_positions(ids: Node) -> bool:
-        sources = ancestry([ids])
-        is_cheap = all(node.op not in MATMULS and node.shape.count(size) < 2 for node in sources)
-        return is_cheap and any(node.op in ("arange", "cumsum") and node.shape[-1] == size for node in sources)
-
-    lookups = [(ids, rows) for ids, rows in lookups if not is_symbolic(rows) and counts_positions(ids)]
-
-    def overflows(value: int) -> bool:
-        values, sizes = bind(graph, example)
-        sizes[size] = value
-        full = {node: x.max().expand([compute(s, sizes) for s in node.shape]) for node, x in values.items()}
-        try:
-            found = evaluate([ids for ids, _ in lookups], full, sizes)
-        except (IndexError, RuntimeError):  # an earlier lookup has overflowed
-            return True
-        return any(int(ids.max()) >= rows for ids, (_, rows) in zip(found, lookups))
-
-    return 1 + bisect.bisect_left(range(2, most + 1), True, key=overflows) if lookups else most
-
-
-def _conditions(
-    exported: Exported, ranges: Mapping[Size, tuple[int, int]], works_at: Callable[[Size, int], bool]
-) -> list[str]:
-    """The guards that some sizes within the ranges break."""
-    grids = [{*range(max(least, 2), min(most, least + 17)), most // 2 + 1, most} for least, most in ranges.values()]
-    grids = [{value for value in grid if value >= max(least, 2)} for grid, (least, _) in zip(grids, ranges.values())]
-    points = [dict(zip(map(str, ranges), point)) for point in itertools.islice(itertools.product(*grids), 9999)]
-    conditions = []
-    for guard in dict.fromkeys(map(exported.size, exported.guards)):
-        if isinstance(guard, sympy.Ne) and guard.lhs.is_Symbol and guard.rhs.is_Integer:
-            # Mostly about strides, as when a slice takes a whole table. One size can simply be tried.
-            if guard.rhs > ranges[guard.lhs][1] or guard.rhs < 2 or works_at(guard.lhs, int(guard.rhs)):
-                continue
-        holds = formulas([text := str(guard)])
-        try:
-            if not all(holds(point)[0] for point in points):
-                conditions.append(text)
-        except NameError as error:
-            raise CaptureError(f"the model branches on {text}, which graphopt cannot check at a call") from error
-    return conditions
 
 
 def _sized_by_others(node: Node, others: Iterable[Node]) -> bool:

@@ -1,5 +1,8 @@
 """Captures a model with `torch.export`, and names the sizes that stay free."""
 
+import contextlib
+import io
+import itertools
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -72,7 +75,7 @@ def export(original: Original, samples: Sequence[Inputs]) -> Exported:
         raise CaptureError("the model returns no tensor")
     dynamic = tuple({axis: Dim.AUTO for axis in range(x.ndim) if (name, axis) in groups} for name, x in example.items())
     try:
-        with original.inference():
+        with original.inference(), contextlib.redirect_stderr(io.StringIO()):  # a failure prints the whole graph
             inputs = tuple(x.clone() for x in example.values())
             program = torch.export.export(_Flat(original, list(example)), inputs, dynamic_shapes=(dynamic,))
             program = program.run_decompositions(_decompositions())
@@ -88,8 +91,9 @@ def export(original: Original, samples: Sequence[Inputs]) -> Exported:
     free = {place: size.node for place, size in sizes.items() if isinstance(size, torch.SymInt)}
     names = _name_symbols({place: node.expr for place, node in free.items() if node.expr.is_Symbol}, groups)
     shapes = next((node.shape_env for node in free.values()), None)
-    guards = [shapes.replace(guard.expr) for guard in shapes.guards] if shapes else []
-    return Exported(program, example, structure, names, guards)
+    assumed = [*shapes.guards, *itertools.chain(*shapes.deferred_runtime_asserts.values())] if shapes else []
+    guards = [shapes.replace(guard.expr) for guard in assumed] if shapes else []
+    return Exported(program, example, structure, names, [x for x in guards if x.free_symbols <= names.keys()])
 
 
 def _free_axes(samples: Sequence[Inputs]) -> dict[tuple[str, int], Any]:
