@@ -19,8 +19,7 @@ from graphopt.ir.serial import Constants
 from graphopt.ir.sizes import is_static, plain, product, quotient, symbol
 from graphopt.ir.text import dtype_name
 
-_CACHE_BYTES = 640_000  # of a block's own buffers
-_BLOCK_ROWS = range(96, 193, 24)
+_BLOCK_ROWS = 120  # enough to use each weight many times; few enough for the second-level cache
 _SHARES = {Matmul: 1, Rows: 1, Attention: 8, Layout: 0}  # pieces for each thread; rows differ in length in attention
 
 
@@ -52,7 +51,7 @@ def plan(lowered: Lowered, constants: Constants) -> dict[str, Any]:
             "shares": _SHARES[type(step.kernel)],
         }
 
-    described = [{"block": memory.blocks[stage], "steps": [*map(describe, stage.steps)]} for stage in stages]
+    described = [{"block": stage.block, "steps": [*map(describe, stage.steps)]} for stage in stages]
     return {
         "inputs": [node.attrs["name"] for node in lowered.inputs],
         "outputs": [{"dtype": dtype_name(node.dtype), "shape": [*map(str, node.shape)]} for node in lowered.outputs],
@@ -70,6 +69,10 @@ def _at_most(size: Size, lowered: Lowered) -> str:
 class _Stage:
     steps: list[Step] = field(default_factory=list)
     written: set[Node] = field(default_factory=set)
+
+    @property
+    def block(self) -> int:
+        return _BLOCK_ROWS if len(self.steps) > 1 else 0
 
     def admits(self, step: Step) -> bool:
         if not all(isinstance(x.kernel, Matmul | Rows) for x in (self.steps[0], step)):
@@ -94,28 +97,24 @@ class _Memory:
         self.places: dict[Node, dict[str, int]] = {node: {"input": n} for n, node in enumerate(lowered.inputs)}
         self.places |= {base(node): {"output": n} for n, node in enumerate(lowered.outputs)}
         self.slots: list[Size] = []
-        self.blocks: dict[_Stage, int] = {}
         self._dtypes = lowered.dtypes
         self._free: dict[Hashable, list[int]] = defaultdict(list)
         self._kinds: dict[Node, Hashable] = {}
         last_stage = {node: stage for stage in stages for step in stage.steps for node in _touched(step)}
         for stage in stages:
             local = [node for step in stage.steps for node in step.writes if last_stage[node] is stage]
-            self._place_stage(stage, [node for node in local if node not in self.places and len(stage.steps) > 1])
+            self._place_stage(stage, [node for node in local if node not in self.places and stage.block])
             for node in [node for node in self._kinds if last_stage[node] is stage]:
                 self._release(node)
 
     def _place_stage(self, stage: _Stage, local: list[Node]) -> None:
         row_bytes = {node: quotient(self._bytes(node), stage.steps[0].rows) for node in local}
         row_bytes = {node: size for node, size in row_bytes.items() if size and is_static([size])}
-        widest = max(sum(row_bytes.get(node, 0) for node in _touched(step)) for step in stage.steps)
-        fitting = [rows for rows in _BLOCK_ROWS if rows * widest <= _CACHE_BYTES]
-        self.blocks[stage] = block = max(fitting, default=_BLOCK_ROWS[0]) if len(stage.steps) > 1 else 0
         last_step = {node: step for step in stage.steps for node in _touched(step)}
         for step in stage.steps:
             for node in step.writes:
                 if node in row_bytes:
-                    self._claim(node, symbol("threads") * block * row_bytes[node], kind=(block, row_bytes[node]))
+                    self._claim(node, symbol("threads") * _BLOCK_ROWS * row_bytes[node], kind=("row", row_bytes[node]))
                     self.places[node]["row_bytes"] = row_bytes[node]
                 elif node not in self.places:
                     self._claim(node, self._bytes(node), kind=sympy.sympify(self._bytes(node)).as_coeff_Mul()[1])

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from graphopt.backends.cpu.script import Expr, bits, cast, intrinsic, lanes, let, like, pure
+from graphopt.backends.cpu.script import Expr, bits, cast, intrinsic, lanes, let, like, pure, shuffle
 
 Dot = Callable[[Expr, Expr, Expr], Expr]  # (sums, a, b), where each 32-bit lane of a and b holds 4, 2 or 1 numbers
 
@@ -38,8 +38,10 @@ class Isa:
 
     def to_bfloat16(self, x: Expr) -> Expr:
         """As uint16, since TVM would widen a bfloat16."""
-        if self.has_bfloat16 and lanes(x) == 16:
-            return pure("round_bfloat16", "uint16x16", x)
+        if self.has_bfloat16 and lanes(x) % 16 == 0:
+            x = let(x)
+            parts = [shuffle([x], range(start, start + 16)) for start in range(0, lanes(x), 16)]
+            return shuffle([pure("round_bfloat16", "uint16x16", part) for part in parts], range(lanes(x)))
         word = let(bits(x, "uint32"))
         return cast((word + 0x7FFF + ((word >> 16) & 1)) >> 16, "uint16")
 

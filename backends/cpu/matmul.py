@@ -1,11 +1,11 @@
-"""Linear layers in int8 and float32, with scales, bias, activation, gate and residual applied as each tile is done."""
+"""Linear layers in int8 and float32: the order in which tiles are multiplied and weights are fetched."""
 
 import operator
 
 import torch
 
-from graphopt.backends.cpu import functions
 from graphopt.backends.cpu.call import Call
+from graphopt.backends.cpu.epilogue import Epilogue
 from graphopt.backends.cpu.isa import Tile
 from graphopt.backends.cpu.product import Ahead, Product, Strided
 from graphopt.backends.cpu.script import (
@@ -72,14 +72,9 @@ class MatmulKernel:
     def __init__(self, spec: Matmul, tile: Tile, run: Call) -> None:
         self.spec, self.tile, self.run = spec, tile, run
         self.x, self.weights = run.pointer(spec.x.dtype), run.pointer(torch.int32)
-        self.columns = run.pointer(torch.float32)
-        self.bounds = run.pointer(torch.float32) if spec.quantized else None
-        self.column_pairs = run.pointer(torch.int32) if spec.bits == 7 else None
-        self.outliers = run.pointer(torch.float32) if spec.outliers else None
-        self.residual = run.pointer(spec.residual.dtype) if spec.residual else None
-        self.y = run.pointer(spec.dtype)
+        self.epilogue = Epilogue(spec, run)
         self.steps, self.panels = divide_up(spec.depth * spec.x.dtype.itemsize, 4), divide_up(spec.width, PANEL)
-        self.turns, self.span = divide_up(self.steps, tile.steps), tile.panels * PANEL
+        self.turns, self.span, self.panel_bytes = divide_up(self.steps, tile.steps), tile.panels * PANEL, self.steps * _LINE
         sum_type, kept_rows = (
             torch.int32 if spec.quantized else torch.float32,
             _MOST_ROWS if self.turns > 1 else tile.rows,
@@ -131,73 +126,30 @@ class MatmulKernel:
 
     def _block(self, x: Strided, start: Expr, count: Expr, block: Expr, width: int) -> None:
         """Some rows times one block of columns. Tiles are of nearly equal height, so none is nearly empty."""
-        tile, panel_bytes = self.tile, self.steps * _LINE
-        tiles = let(divide_up(count, tile.rows))
+        product, block_bytes = _product(self.spec, self.tile, width), self.tile.panels * self.panel_bytes
+        weights = let(self.weights.address + block * block_bytes)
+        tiles = let(divide_up(count, self.tile.rows))
         height = let(divide(count, tiles))
         taller = let(count - height * tiles)
         for turn in loop(self.turns, unroll=False):
-            step, end = (
-                let(least(chunk * CHUNK, self.steps))
-                for chunk in share(0, divide_up(self.steps, CHUNK), turn, self.turns)
-            )
-            is_last, weights = (
-                let(equal(turn, self.turns - 1)),
-                let(self.weights.address + block * (tile.panels * panel_bytes)),
-            )
-            following = let(weights + select(is_last, tile.panels * panel_bytes, end * _LINE))
-            lookahead = _Lookahead(following, tile.panels, panel_bytes, end - step, tiles)
+            chunks = share(0, divide_up(self.steps, CHUNK), turn, self.turns)
+            step, end = (let(least(chunk * CHUNK, self.steps)) for chunk in chunks)
+            is_last = let(equal(turn, self.turns - 1))
+            following = weights + select(is_last, block_bytes, end * _LINE)
+            lookahead = _Lookahead(let(following), self.tile.panels, self.panel_bytes, end - step, tiles)
             for number in loop(tiles, unroll=False):
-                row, rows = let(number * height + least(number, taller)), let(height + integer(number < taller))
-                left, ahead = x._replace(address=x.address + row * x.stride + 4 * step), lookahead.take()
-                sums = [part + row * self.span if self.turns > 1 else part for part in self.sums]
+                first, rows = let(number * height + least(number, taller)), let(height + integer(number < taller))
+                left, ahead = x._replace(address=x.address + first * x.stride + 4 * step), lookahead.take()
+                sums = [part + first * self.span if self.turns > 1 else part for part in self.sums]
+                for row in loop(rows, unroll=False):
+                    self.epilogue.fetch(start + first + row, block * self.span, width)
                 for half, part in enumerate(sums):
-                    shift = half * self.panels * panel_bytes
-                    right = Strided(weights + step * _LINE + shift, panel_bytes)
-                    own = Ahead(ahead.first + shift, ahead.second + shift, ahead.pace)
+                    shift = half * self.panels * self.panel_bytes
+                    right = Strided(weights + step * _LINE + shift, self.panel_bytes)
                     result = Strided(part.address, 4 * self.span)
-                    _product(self.spec, tile, width).call(rows, end - step, left, right, result, turn, own)
+                    product.call(rows, end - step, left, right, result, turn, ahead.moved(shift))
                 with when(is_last):
-                    for offset in loop(rows, unroll=False):
-                        self._finish(
-                            start, row + offset, [part + offset * self.span for part in sums], block * self.span, width
-                        )
-
-    def _finish(self, start: Expr, number: Expr, sums: list[Pointer], column: Expr, width: int) -> None:
-        spec, row = self.spec, let(start + number)
-        for offset in range(0, width, PANEL):
-            at, count = column + offset, min(PANEL, width - offset)
-            y, *gated = (
-                self._value(part.load(offset, count), row, number, at + half * spec.width, count)
-                for half, part in enumerate(sums)
-            )
-            if spec.activation:
-                is_rough = spec.dtype == torch.bfloat16
-                y = (
-                    functions.rough_activation(spec.activation, y)
-                    if is_rough
-                    else functions.ACTIVATIONS[spec.activation](y)
-                )
-            if gated:
-                y = y * gated[0]
-            if self.residual and spec.residual:
-                y = y + self.residual.load(row * spec.residual.stride + at, count)
-            self.run.store(self.y, row * spec.width + at, y)
-
-    def _value(self, total: Expr, row: Expr, number: Expr, column: Expr, count: int) -> Expr:
-        """A tile's sums as the real numbers that they stand for, with the bias."""
-        spec = self.spec
-        bias, *factors = (
-            self.columns.load(column + n * spec.width * (1 + spec.gated), count)
-            for n in range(3 + spec.outliers if self.bounds else 1)
-        )
-        if not self.bounds:
-            return let(total + bias)
-        low, high = (self.bounds[side if spec.fixed_bounds else 2 * row + side] for side in (0, 1))
-        step, offset = let((high - low) * (1 / (2**spec.bits - 1))), self.run.isa.code_offset(spec.bits)
-        if self.column_pairs and self.tile.paired:
-            total = total - self.column_pairs.load(column, count) - self.row_pairs[number]
-        scale, scaled_sum, *outlier_weights = factors
-        bias = scaled_sum * (step * float(offset) + low if offset else low) + bias
-        for n, weights in enumerate(outlier_weights) if self.outliers else ():
-            bias = weights * self.outliers[row * spec.outliers + n] + bias
-        return let(cast(total, "float32") * (scale * step) + bias)
+                    for row in loop(rows, unroll=False):
+                        pairs = self.row_pairs[first + row] if self.tile.paired else None
+                        own = [part + row * self.span for part in sums]
+                        self.epilogue.emit(own, let(start + first + row), block * self.span, width, pairs)

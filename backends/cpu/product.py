@@ -87,6 +87,9 @@ class Ahead(NamedTuple):
     second: Expr
     pace: Expr
 
+    def moved(self, shift: int) -> "Ahead":
+        return Ahead(self.first + shift, self.second + shift, self.pace)
+
 
 @dataclass(frozen=True)
 class Product:

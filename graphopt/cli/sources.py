@@ -49,7 +49,8 @@ class _Program(torch.nn.Module):
         self.example = {**dict(zip(self.positional, args)), **kwargs}
 
     def forward(self, **inputs: Any) -> Any:
-        return self.model(*(inputs.pop(name) for name in self.positional), **inputs)
+        args = [inputs.pop(name) for name in self.positional]
+        return self.model(*args, **inputs)
 
 
 def _exported(path: Path) -> Source:
