@@ -53,12 +53,9 @@ class Report:
         basis = f"on {quality.rows} rows{lengths}"
         if quality.metric:
             basis = f"of the metric: {quality.metric[0]:.4f} before, {quality.metric[1]:.4f} after"
+        pace = f"{1e3 * speed.seconds / quality.rows:.3g} ms a row ({speed.instruction_set}, threads: {speed.threads})"
         rows = [
-            (
-                "speed",
-                f"{speed.original_seconds / speed.seconds:.1f}x PyTorch, {1e3 * speed.seconds / quality.rows:.3g} ms a row "
-                f"({speed.instruction_set}, threads: {speed.threads})",
-            ),
+            ("speed", f"{speed.original_seconds / speed.seconds:.1f}x PyTorch, {pace}"),
             ("size", f"{self.bytes / 1e6:.1f} MB of weights, from {self.original_bytes / 1e6:.1f} MB"),
             ("quality", f"drop {quality.drop:.3%} ({budget}) {basis}"),
         ]

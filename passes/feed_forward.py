@@ -42,11 +42,16 @@ def _match(graph: Graph, hidden: Node) -> tuple[Node, list[Node]] | None:
     for activation, up in itertools.permutations(hidden.args):
         if activation.op not in ACTIVATIONS or not is_private(hidden, activation, up, gate := activation.args[0]):
             continue
-        if gate.shape == up.shape and gate.op == up.op == "linear" and gate.args[0] is up.args[0]:
+        if gate.op not in ("linear", "slice") or (gate.op, gate.shape, gate.args[0]) != (up.op, up.shape, *up.args[:1]):
+            continue
+        if gate.op == "linear":
             return activation, [gate, up]
-        if gate.shape == up.shape and gate.op == up.op == "slice" and (both := gate.args[0]) is up.args[0]:
-            if both.op == "linear" and len(graph.users[both]) == 2 and (halves := _halves(both, gate, up)):
-                return activation, halves
+        if (
+            (both := gate.args[0]).op == "linear"
+            and len(graph.users[both]) == 2
+            and (halves := _halves(both, gate, up))
+        ):
+            return activation, halves
     return None
 
 

@@ -43,9 +43,10 @@ def _pieces(root: Node, order: dict[Node, int]) -> Iterator[tuple[Node, list[Nod
             return
         piece.append(node)
         frontier = frontier - {node} | {x for x in node.operands if x.op != "constant" or number(x) is None}
-        if len(frontier) == 1 and (source := next(iter(frontier))).shape == root.shape:
-            if source.dtype == root.dtype == torch.float32 and root.rank:
-                yield source, list(piece)
+        if root.rank and [(x.shape, x.dtype, root.dtype) for x in frontier] == [
+            (root.shape, torch.float32, torch.float32)
+        ]:
+            yield next(iter(frontier)), list(piece)
 
 
 def _behaves_like(function: Callable[[Tensor], Tensor], root: Node, source: Node, probe: Tensor, slack: float) -> bool:

@@ -20,9 +20,10 @@ from graphopt.ir.build import constant, elementwise, linear
 from graphopt.ir.ops import VIEWS
 from graphopt.ir.sizes import product
 from graphopt.passes.base import Context, Pass
-from graphopt.passes.calibration import Activations, observe, rank_by_harm
+from graphopt.passes.calibration import Activations, observe
+from graphopt.passes.harm import cheapest_cures, estimate_harm
 from graphopt.passes.rounding import round_weights
-from graphopt.passes.smoothing import Smoothing, choose_smoothing
+from graphopt.passes.smoothing import Smoothing, centring, choose_smoothing
 
 _DEEPEST = 2**16  # more inputs than this could overflow a 32-bit sum
 _SHALLOWEST = 192  # with fewer inputs, seven bits are no faster
@@ -71,14 +72,15 @@ class Int8(Pass):
     def retreats(self, graph: Graph, context: Context) -> list[Pass]:
         """First back to 8 bits, then to float."""
         names, bits = {node: name for name, node in layers(graph).items()}, self._bits(graph)
-        order = rank_by_harm(graph, self._changes(graph, context), context)
-        narrow, every = [names[node] for node in order if bits[node] == 7], [names[node] for node in order]
+        harms = estimate_harm(graph, self._changes(graph, context), context)
+        narrow = [names[node] for node in harms if bits[node] == 7]
         counts = sorted({len(narrow) * third // 3 for third in (1, 2)} - {0})  # each try costs a build
         wide = dataclasses.replace(self, bits=8, keep_8_bits=())
+        floats = ((*self.keep_float, *(names[node] for node in undone)) for undone in cheapest_cures(harms))
         return [
             *(dataclasses.replace(self, keep_8_bits=(*self.keep_8_bits, *narrow[:n])) for n in counts),
             *([wide] if narrow else []),
-            *(dataclasses.replace(wide, keep_float=(*self.keep_float, *every[: n + 1])) for n in range(len(every))),
+            *(dataclasses.replace(wide, keep_float=kept) for kept in floats),
         ]
 
     def _bits(self, graph: Graph) -> dict[Node, int]:
@@ -86,7 +88,7 @@ class Int8(Pass):
         every = layers(graph)
         wide, kept = (_matching(patterns, every) for patterns in (self.keep_8_bits, self.keep_float))
 
-        def gains(node: Node) -> bool:  # a tied weight is not smoothed, and may be a table of words too
+        def gains(node: Node) -> bool:  # a tied weight may be a table of words too
             return (
                 node.op == "linear" and min(node.args[1].shape) >= _SHALLOWEST and len(graph.users[node.args[1]]) == 1
             )
@@ -113,9 +115,11 @@ class Int8(Pass):
         if self.ranges == "fixed" and not seen:
             raise OptionError("fixed ranges need samples to fit to, besides those that judge: give two rows or more")
         smoothing = None
-        if seen and len(graph.users[weight]) == 1:  # smoothing a tied weight would make a second copy
+        if seen and len(graph.users[weight]) == 1:
             choose = partial(choose_smoothing, seen, weight.tensor, self.smoothing, self.ranges)
             smoothing = context.once(("smoothing", self.ranges, self.smoothing, node), choose)
+        elif seen and self.smoothing != 0:
+            smoothing = centring(seen, weight.tensor)
         if smoothing:
             bias = constant(weight.tensor @ smoothing.centre + (bias.tensor if bias else 0))
             if count := len(smoothing.outliers):
@@ -168,6 +172,8 @@ def _can_change(node: Node) -> bool:
 def _weight(
     weight: Node, bits: int, context: Context, seen: Activations | None = None, smoothing: Smoothing | None = None
 ) -> Node:
+    smoothing = smoothing if smoothing and smoothing.moves_weights else None
+
     def rounded() -> Node:
         values, limit = weight.tensor * smoothing.inverse if smoothing else weight.tensor, 2 ** (bits - 1) - 1
         scale = torch.maximum(values.amax(1), -values.amin(1)) / limit

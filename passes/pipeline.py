@@ -17,12 +17,13 @@ from graphopt.passes.int8 import Int8
 from graphopt.passes.masks import Masks
 from graphopt.passes.merge import MergeProjections
 from graphopt.passes.packing import Packing
+from graphopt.passes.permutes import SinkPermutes
 from graphopt.passes.rotary import Rotary
 from graphopt.passes.selection import RowSelection
 from graphopt.passes.simplify import Simplify
 
 _RECOGNISE = Simplify(), Idioms(), Absorb(), Rotary(), Attention(), Simplify(), Masks()
-_SKIP_WORK = Packing(), Simplify(), RowSelection(), Simplify()
+_SKIP_WORK = Packing(), Simplify(), RowSelection(), SinkPermutes(), Simplify()
 _EXACT = (*_RECOGNISE, *_SKIP_WORK, Absorb(), FeedForward(), MergeProjections(), Simplify())
 LOSSY: dict[str, type[Pass]] = {"int8": Int8}
 

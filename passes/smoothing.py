@@ -23,6 +23,7 @@ class Smoothing:
     centre: Tensor
     factor: Tensor
     outliers: Tensor
+    moves_weights: bool = True
 
     @property
     def offset(self) -> Tensor:
@@ -54,6 +55,12 @@ class _Fit:
         return Smoothing(
             self.centre.index_fill(0, chosen, 0), (factor / factor.median()).index_fill(0, chosen, 0), chosen
         )
+
+
+def centring(seen: Activations, weight: Tensor) -> Smoothing:
+    """All that can be done for a tied weight, which must stay as it is."""
+    smoothing = _Fit(seen.rows, weight.square().sum(0))(0, min(_MANY, weight.shape[1] // 32))
+    return Smoothing(smoothing.centre, smoothing.factor.sign(), smoothing.outliers, moves_weights=False)
 
 
 def choose_smoothing(seen: Activations, weight: Tensor, strength: float | None, ranges: str) -> Smoothing | None:

@@ -14,7 +14,7 @@ import graphopt
 from graphopt.cli.main import main
 from graphopt.cli.rows import read_rows
 
-WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *["the", "a", "film", "is", "was", "good", "bad", "not", "very", "and", ",", "."]]
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "a", "film", "is", "good", "bad", "not", "very", ",", "."]
 TEXTS = ["the film is good .", "a very , very bad film", "not good", "bad"]
 
 

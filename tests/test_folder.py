@@ -43,8 +43,8 @@ def test_a_folder_round_trips_whole(classifier, saved, tmp_path, batch):
 
 
 def test_serving_imports_neither_torch_nor_tvm(saved):
-    code = f"import sys, numpy, graphopt; {CALL}; print(sorted(sys.modules.keys() & {{'torch', 'tvm', 'tvm_ffi', 'sympy'}}))"
-    assert python(code, saved) == "[]"
+    code = f"import sys, numpy, graphopt; {CALL}; print(sys.modules.keys() & {{'torch', 'tvm', 'tvm_ffi', 'sympy'}})"
+    assert python(code, saved) == "set()"
 
 
 def test_saving_again_replaces_the_model_but_not_one_that_is_loaded(compiled, classifier, saved, batch):
@@ -90,7 +90,8 @@ def test_a_failed_save_leaves_the_old_folder_whole(compiled, saved, monkeypatch,
 
 def test_a_killed_save_leaves_the_old_folder_whole(saved):
     before = contents(saved)
-    code = "import os, sys, graphopt; m = graphopt.load(sys.argv[1]); os.fsync = lambda _: os.kill(os.getpid(), 9); m.save(sys.argv[1])"
+    code = "import os, sys, graphopt; os.fsync = lambda _: os.kill(os.getpid(), 9); p = sys.argv[1]; "
+    code += "graphopt.load(p).save(p)"
     assert subprocess.run([sys.executable, "-P", "-c", code, saved]).returncode == -signal.SIGKILL
     assert contents(saved) == before
 

@@ -201,11 +201,11 @@ class Elements:
         x, axes = node.args[0], len(node.attrs["kernel"])
         spacing = zip(node.attrs["stride"], node.attrs["dilation"], node.attrs["padding"])
         wanted = [
-            let(integer(index[1 + n] * step + index[2 + axes + n] * gap - pad))
+            let(integer(index[1 + n] * step + index[1 + axes + n] * gap - pad))
             for n, (step, gap, pad) in enumerate(spacing)
         ]
-        inside = [let(most(least(position, self.size(size) - 1), 0)) for position, size in zip(wanted, x.shape[2:])]
-        value = self.at(x, [index[0], index[1 + axes], *inside])
+        inside = [let(most(least(position, self.size(size) - 1), 0)) for position, size in zip(wanted, x.shape[1:])]
+        value = self.at(x, [index[0], *inside, index[-1]])
         return select(tirx.all(*map(equal, wanted, inside)), value, convert(node.attrs["fill"], node.dtype))
 
     def _embedding(self, node: Node, index: Index) -> Expr:

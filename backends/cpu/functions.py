@@ -92,7 +92,7 @@ ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
 
 @functools.cache
 def _gate_polynomial(name: str) -> list[float]:
-    """P such that the gate is 1/2 + x P(x^2), which reaches 0 and 1 at the ends. The fit evens out x times the error."""
+    """P such that the gate is 1/2 + x P(x^2), and is 0 and 1 at the ends. The fit evens out x times the error."""
     x = np.linspace(0, _GATE_REACH, 400)
     terms = x[:, None] ** (2 * np.arange(6) + 1)
     wanted, weights = np.append(_GATES[name](x[:-1]), 0.5), np.append(x[:-1] + 0.3, 1e6)

@@ -10,9 +10,7 @@ from graphopt.backends.cpu.isa import Tile
 from graphopt.backends.cpu.product import Ahead, Product, Strided
 from graphopt.backends.cpu.script import (
     Expr,
-    Pointer,
     Variable,
-    cast,
     constants,
     divide,
     divide_up,
@@ -74,7 +72,11 @@ class MatmulKernel:
         self.x, self.weights = run.pointer(spec.x.dtype), run.pointer(torch.int32)
         self.epilogue = Epilogue(spec, run)
         self.steps, self.panels = divide_up(spec.depth * spec.x.dtype.itemsize, 4), divide_up(spec.width, PANEL)
-        self.turns, self.span, self.panel_bytes = divide_up(self.steps, tile.steps), tile.panels * PANEL, self.steps * _LINE
+        self.turns, self.span, self.panel_bytes = (
+            divide_up(self.steps, tile.steps),
+            tile.panels * PANEL,
+            self.steps * _LINE,
+        )
         sum_type, kept_rows = (
             torch.int32 if spec.quantized else torch.float32,
             _MOST_ROWS if self.turns > 1 else tile.rows,

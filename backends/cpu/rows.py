@@ -90,7 +90,7 @@ class RowsKernel:
             elif source.shape[-1:] == (width,) and source.op == "cat" and source.attrs["dim"] == source.rank - 1:
                 cuts.update(itertools.accumulate(part.shape[-1] for part in source.args[0][:-1]))
         for start, stop in itertools.pairwise([0, *sorted(cuts), self.elements.size(width)]):
-            yield from loop(start, stop)
+            yield from loop(start, stop, unroll=False)  # LLVM would unroll a short loop before it tried vectors
 
     def _reader(self, node: Node, index: Index, width: int) -> Reader:
         """Arithmetic on stored rows is done on vectors as they are read. Anything else is first written to scratch."""

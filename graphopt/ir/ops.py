@@ -76,11 +76,11 @@ def windows(
     padding: Sequence[int],
     fill: float,
 ) -> Tensor:
-    """[batch, channels, *space] -> [batch, *places, channels, *kernel]: what convolution and pooling read."""
-    x = F.pad(x, [pad for pad in reversed(padding) for _ in range(2)], value=fill)
-    for axis, (size, step, gap) in enumerate(zip(kernel, stride, dilation), 2):
+    """[batch, *space, channels] -> [batch, *places, *kernel, channels]: what convolution and pooling read."""
+    x = F.pad(x, [pad for pad in (0, *reversed(padding)) for _ in range(2)], value=fill)
+    for axis, (size, step, gap) in enumerate(zip(kernel, stride, dilation), 1):
         x = x.unfold(axis, (size - 1) * gap + 1, step)[..., ::gap]
-    return x.movedim(1, 1 + len(kernel))
+    return x.movedim(1 + len(kernel), -1)
 
 
 @define

@@ -112,7 +112,7 @@ class Signature:
         sizes: dict[str, int] = {}
         for entry in self.inputs:
             if entry.name in arrays:
-                sizes = {size: found for size, found in zip(entry.shape, arrays[entry.name].shape)} | sizes  # type: ignore[assignment]
+                sizes = dict(zip(map(str, entry.shape), arrays[entry.name].shape)) | sizes
             elif entry.default is None:
                 raise InputError(f"{entry.name} is missing: the model needs {[entry.name for entry in self.inputs]}")
         for name, (least, most) in self.limits.items():

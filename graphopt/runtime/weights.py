@@ -51,7 +51,7 @@ class Weights:
         layout = next(layout for layout in ("plain", *_HALVES) if (name, layout) in self._held)
         if layout == "plain":
             return self._held[name, layout].view(dtype).reshape(shape).copy()
-        halves, panels, words, _ = grid = _grid(kind, layout)
+        halves, _, words, _ = grid = _grid(kind, layout)
         rows = self._held[name, layout].view(np.int32).reshape(grid).swapaxes(2, 3).copy().reshape(halves, -1, words)
         return np.ascontiguousarray(rows.view(dtype)[:, : shape[0] // halves, : shape[1]]).reshape(shape)
 

@@ -400,10 +400,19 @@ def _attention(
 
 
 def _windows(x: Node, places: Shape, kernel: Sequence[int], *spacing: Sequence[int], fill: float = 0.0) -> Node:
-    """[batch, *places, channels, *kernel]. `spacing` is the stride, the dilation and the padding."""
+    """[batch, *places, *kernel, channels]. `spacing` is the stride, the dilation and the padding."""
     kernel, stride, dilation, padding = (tuple(part) * (len(places) // len(part)) for part in (kernel, *spacing))
     attrs = {"kernel": kernel, "stride": stride, "dilation": dilation, "padding": padding, "fill": fill}
-    return Node("windows", (x,), (x.shape[0], *places, x.shape[1], *kernel), x.dtype, attrs)
+    x, shape = _channels_last(x), (x.shape[0], *places, *kernel, x.shape[1])
+    return (
+        reshape(x, shape)
+        if {*kernel, *stride} == {1} and not any(padding)
+        else Node("windows", (x,), shape, x.dtype, attrs)
+    )
+
+
+def _channels_last(x: Node) -> Node:
+    return permute(x, (0, *range(2, x.rank), 1))
 
 
 def _channels_first(x: Node, out: Result) -> Node:
@@ -417,18 +426,21 @@ def _convolution(out: Result, x: Node, weight: Node, bias: Node | None, *options
     if transposed:
         raise NotImplementedError("when transposed")
     patches = _windows(x, out.shape[2:], weight.shape[2:], stride, dilation, padding)
-    lead, width, depth = patches.shape[: x.rank - 1], weight.shape[0] // groups, product(weight.shape[1:])
+    lead, taps, (width, depth) = patches.shape[: x.rank - 1], product(weight.shape[2:]), weight.shape[:2]
+    weight = reshape(_channels_last(weight), (width, taps * depth))
     if groups == 1:
-        y = build.matmul(reshape(patches, (*lead, depth)), build.swap(reshape(weight, (width, depth)), 0, 1))
+        y = build.matmul(reshape(patches, (*lead, taps * depth)), build.swap(weight, 0, 1))
     else:
-        terms = elementwise("mul", reshape(patches, (*lead, groups, 1, depth)), reshape(weight, (groups, width, depth)))
-        y = reshape(build.reduce("sum", terms, -1), (*lead, groups * width))
+        weight = permute(reshape(weight, (groups, width // groups, taps, depth)), (2, 3, 1, 0))
+        patches = build.swap(reshape(patches, (*lead, taps, groups, 1, depth)), -1, -3)
+        y = _reduce("sum", elementwise("mul", patches, weight), [-4, -3] if depth > 1 else [-4])
+        y = reshape(build.swap(y, -1, -2), (*lead, width))
     return _channels_first(elementwise("add", y, bias) if bias else y, out)
 
 
 def _pool(op: str, out: Result, x: Node, kernel: Sequence[int], *spacing: Sequence[int], fill: float = 0.0) -> Node:
     patches = _windows(x, out.shape[2:], kernel, *spacing, fill=fill)
-    return _channels_first(_reduce(op, patches, range(x.rank, patches.rank)), out)
+    return _channels_first(_reduce(op, patches, range(x.rank - 1, patches.rank - 1)), out)
 
 
 @rule("max_pool2d_with_indices")

@@ -1,0 +1,83 @@
+"""Estimates what each change to a graph costs in quality, and which are best undone.
+
+A change's harm is its own error, weighed by the gradient of a random projection of the outputs. One backward pass so
+covers every layer. These are estimates that order the tries; the budget is held on measurements.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from graphopt.ir import Graph, Node, evaluate, run
+from graphopt.ir.interpreter import bind
+from graphopt.passes.base import Context
+
+_ROWS = 512
+_PROJECTIONS = 2
+_PROGRESS = 0.75  # of the harm may remain, for a cure to be worth a try after the one before
+
+
+class Harm(NamedTuple):
+    error: float
+    saving: float  # the work that undoing the change brings back
+
+
+def estimate_harm(graph: Graph, changes: Mapping[Node, Node], context: Context) -> dict[Node, Harm]:
+    """Starts with the change whose undoing buys the most quality for its cost in time."""
+    errors, savings = dict.fromkeys(changes, 0.0), dict.fromkeys(changes, 1.0)
+    random, rows = torch.Generator().manual_seed(0), 0
+    for sample in context.samples or [context.example]:
+        found = _weighed_errors(graph, changes, sample, random)
+        for node, by_row in found.items():
+            errors[node] += float(by_row.sum().nan_to_num(1e30))
+            savings[node] += by_row.numel() * node.shape[-1] * (node.args[1].shape[1] if node.op == "linear" else 128)
+        if (rows := rows + max(by_row.numel() for by_row in found.values())) >= _ROWS:
+            break
+    return {node: Harm(errors[node], savings[node]) for node in sorted(changes, key=lambda x: -errors[x] / savings[x])}
+
+
+def _weighed_errors(
+    graph: Graph, changes: Mapping[Node, Node], sample: Mapping[str, Tensor], random: torch.Generator
+) -> dict[Node, Tensor]:
+    values, sizes = bind(graph, sample)
+    errors, probes = {}, {}
+
+    def record(node: Node, value: Tensor) -> Tensor | None:
+        values[node] = value.detach()
+        if node not in changes:
+            return None
+        errors[node] = evaluate([changes[node]], values, sizes)[0] - value.detach()
+        probes[node] = torch.zeros_like(value, requires_grad=True)
+        return value + probes[node]
+
+    with torch.enable_grad():
+        outputs = [x[x.abs() < 1e20] for x in run(graph, sample, record) if x.requires_grad]
+        weighed = {node: torch.zeros(error.shape[:-1]) for node, error in errors.items()}
+        for _ in range(_PROJECTIONS if outputs else 0):
+            parts = [x @ torch.randn(x.shape, generator=random) / x.detach().norm().clamp(min=1e-9) for x in outputs]
+            gradients = torch.autograd.grad(parts, list(probes.values()), retain_graph=True, materialize_grads=True)
+            for node, gradient in zip(probes, gradients):
+                weighed[node] += (gradient * errors[node]).sum(-1).square()
+    return weighed
+
+
+def cheapest_cures(harms: Mapping[Node, Harm]) -> Iterator[list[Node]]:
+    """Sets of changes to undo, each dearer and more effective than the last. The last is all of them.
+
+    A set is the best few by ratio and one more, which may be a large layer that does most of the harm.
+    """
+    nodes = list(harms)
+    cured, spent = (list(itertools.accumulate(column, initial=0.0)) for column in zip(*harms.values()))
+    options = (
+        (spent[few] + harms[nodes[extra]].saving, cured[-1] - cured[few] - harms[nodes[extra]].error, few, extra)
+        for few, extra in itertools.combinations_with_replacement(range(len(nodes)), 2)
+    )
+    remaining = cured[-1]
+    for _, left, few, extra in sorted(options):
+        if cured[-1] * 1e-4 < remaining and left < _PROGRESS * remaining and few + 1 < len(nodes):
+            remaining = left
+            yield [*nodes[:few], nodes[extra]]
+    yield nodes
