@@ -16,7 +16,7 @@ from graphopt.backends.lowering import Lowered
 from graphopt.backends.steps import Attention, Layout, Matmul, Rows, Step
 from graphopt.ir import Node, Size
 from graphopt.ir.serial import Constants
-from graphopt.ir.sizes import is_static, plain, product, quotient, symbol
+from graphopt.ir.sizes import plain, product, quotient, symbol
 from graphopt.ir.text import dtype_name
 
 _BLOCK_ROWS = 120  # enough to use each weight many times; few enough for the second-level cache
@@ -32,10 +32,8 @@ def plan(lowered: Lowered, constants: Constants) -> dict[str, Any]:
         return sizes.setdefault(plain(value), len(sizes))
 
     def operand(node: Node, offset: int = 0, layout: str = "plain") -> dict[str, Any]:
-        if node.op == "constant":
-            place = {"weight": constants.name(node.tensor), "layout": layout}
-        else:
-            place = memory.places[node]
+        is_weight = node.op == "constant"
+        place = {"weight": constants.name(node.tensor), "layout": layout} if is_weight else memory.places[node]
         return {**place, "offset": offset * lowered.dtypes.get(node, node.dtype).itemsize}
 
     def describe(step: Step) -> dict[str, Any]:
@@ -108,8 +106,8 @@ class _Memory:
                 self._release(node)
 
     def _place_stage(self, stage: _Stage, local: list[Node]) -> None:
-        row_bytes = {node: quotient(self._bytes(node), stage.steps[0].rows) for node in local}
-        row_bytes = {node: size for node, size in row_bytes.items() if size and is_static([size])}
+        sizes = {node: quotient(self._bytes(node), stage.steps[0].rows) for node in local}
+        row_bytes = {node: size for node, size in sizes.items() if isinstance(size, int)}
         last_step = {node: step for step in stage.steps for node in _touched(step)}
         for step in stage.steps:
             for node in step.writes:

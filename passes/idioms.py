@@ -35,7 +35,7 @@ class Idioms(Pass):
 
 def _pieces(root: Node, order: dict[Node, int]) -> Iterator[tuple[Node, list[Node]]]:
     """Each node that `root` is a function of alone, row by row, with the nodes between the two."""
-    frontier, piece = {root}, []
+    frontier, piece = {root}, list[Node]()
     while frontier and len(piece) < _MOST_NODES:
         node = max(frontier, key=order.__getitem__)
         reduces_row = node.op in ("mean", "sum") and node.attrs["dim"] == node.rank - 1
@@ -70,7 +70,7 @@ def _as_norm(root: Node, source: Node, piece: list[Node]) -> Node | None:
         return None
     noise = torch.randn(8, source.shape[-1], generator=torch.Generator().manual_seed(0))
     probe = (noise + 0.5) * torch.logspace(-5, 2, 8)[:, None]  # the small rows show where eps is added
-    for eps in {number(arg) for node in piece if node.op == "add" for arg in node.args} - {None}:
+    for eps in filter(None, {number(arg) for node in piece if node.op == "add" for arg in node.args}):
         for centred in (True, False):
             if _behaves_like(lambda x: norm(x, None, None, eps, centred), root, source, probe, 1e-5):  # noqa: B023
                 return build.norm(source, None, None, eps, centred)

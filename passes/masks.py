@@ -6,7 +6,7 @@ A mask is split into its terms by algebra. A term that reads no input is evaluat
 Padding is taken out by token packing, which alone can show that no padded query is read.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, NamedTuple
@@ -159,7 +159,7 @@ class MaskReader:
         return band or {}, weighs
 
 
-def _tightest(bands: list[Mapping[str, Any]]) -> dict[str, int]:
+def _tightest(bands: Sequence[Mapping[str, Any]]) -> dict[str, int]:
     reaches = {side: [band[side] for band in bands if side in band] for side in ("left", "right")}
     return {side: min(found) for side, found in reaches.items() if found}
 

@@ -20,7 +20,7 @@ class MergeProjections(Pass):
         for node in graph.find("linear"):
             if None not in graph.users[node] and all(x.op == "constant" for x in node.operands[1:]):
                 readers[node.args[0]].append(node)
-        found = {}
+        found: dict[Node, Node] = {}
         for group in (group for group in readers.values() if len(group) > 1):
             merged = stacked(group, context)
             starts = itertools.accumulate((node.shape[-1] for node in group), initial=0)

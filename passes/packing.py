@@ -121,7 +121,7 @@ class _Stream:
         if node.op == "slice" and spots and spots[1] == (node.attrs["dim"], 1) and x.shape[spots[1][0]] == length:
             position = cast(node.attrs["start"], torch.int64) if node.attrs["size"] == 1 else None
         elif node.op == "index" and spots == [(0, 1), (1, 1)] and x.shape[:2] == (batch, length):
-            rows, columns = [*node.args[1], None][:2]
+            rows, columns = (*node.args[1], *node.args[1])[:2]
             is_one_a_row = len(node.args[1]) == 2 and is_op(rows, "arange") and rows.shape == (batch,)
             if (
                 not is_one_a_row
@@ -130,10 +130,9 @@ class _Stream:
                 or not self._is_cheap(columns)
             ):
                 return None
-            columns = reshape(cast(self.dense[columns], torch.int64), (batch, 1))
-            position = elementwise(
-                "where", elementwise("lt", columns, 0), elementwise("add", columns, cast(length, torch.int64)), columns
-            )
+            # As a lookup, which counts a negative position from the end and refuses one past it.
+            looked_up = Node("index", (build.arange(length), (self.dense[columns],)), (batch,), torch.int64)
+            position = reshape(looked_up, (batch, 1))
         else:
             return None
         if position is None:

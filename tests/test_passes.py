@@ -151,6 +151,12 @@ def test_packing_holds_where_padding_is_masked_or_selected(head):
     assert compile_and_check(OneLayer(head=head)).report.layers["packed attention"] == [1, 1]
 
 
+def test_a_selected_position_past_the_end_is_refused():
+    fast = compile_and_check(OneLayer(head=lambda self, x, real: x[torch.arange(x.shape[0]), (~real).sum((1, 2))]))
+    with pytest.raises(graphopt.InputError, match="past the end"):
+        fast(**tokens([0, 4]))
+
+
 def test_what_only_resembles_an_idiom_is_left_alone():
     def near_misses(x):
         centred = x - x.mean(-1, keepdim=True)

@@ -9,6 +9,7 @@ from torch import nn
 
 import graphopt
 from graphopt import Int8
+from graphopt.passes.harm import Harm, cheapest_cures
 
 
 def rows(count, width=64, seed=0):
@@ -166,6 +167,11 @@ def test_tied_weights_are_stored_once(compiled, name, exact):
     assert (
         len([node for node in compiled(name, exact)[2].graph.find("constant") if node.shape == (VOCABULARY, 48)]) == 1
     )
+
+
+def test_a_large_harmful_layer_steps_back_alone():
+    harms = {"small": Harm(2, 1), "middling": Harm(3, 2), "large": Harm(95, 100)}
+    assert list(cheapest_cures(harms)) == [["large"], ["small", "large"], ["small", "middling", "large"]]
 
 
 def test_layers_that_share_weights_still_do(compiled):

@@ -77,7 +77,7 @@ class AttentionKernel:
     def emit(self) -> None:
         spec, run = self.spec, self.run
         chunks = let(divide_up(self.longest, _QUERIES))
-        for unit in loop(*share(0, run.stop * chunks * spec.heads, run.part, run.parts), unroll=False):
+        for unit in loop(*share(0, run.stop * chunks * spec.heads, run.part, run.parts)):
             self.head, piece = let(unit % spec.heads), let(divide(unit, spec.heads))
             self.row = let(divide(piece, chunks))
             skipped = let((piece - self.row * chunks) * _QUERIES)
@@ -89,18 +89,18 @@ class AttentionKernel:
 
     def _attend(self, count: Expr) -> None:
         rows, tiles = self.tile.rows, let(divide_up(count, self.tile.rows))
-        for query in loop(tiles * rows, unroll=False):
+        for query in loop(tiles * rows):
             self._start(query, let(self.first_query + least(query, count - 1)))
         first, end = self._keys_seen(0, count)
-        for block in loop(divide(first, _KEYS), divide_up(end, _KEYS), unroll=False):
+        for block in loop(divide(first, _KEYS), divide_up(end, _KEYS)):
             self.base = let(block * _KEYS)
             self._pack(*self._in_block(first, end))
-            for tile in loop(tiles, unroll=False):
+            for tile in loop(tiles):
                 start, stop = let(tile * rows), let(least(tile * rows + rows, count))
                 low, high = self._in_block(*self._keys_seen(start, stop))
                 with when(low < high):
                     self._tile(start, stop, let(divide(low, PANEL)), high)
-        for query in loop(count, unroll=False):
+        for query in loop(count):
             total = fold(lambda x, y: x + y, self.totals.load(query * PANEL, PANEL))
             scale = let(select(equal(total, 0.0), real(0.0), 1.0 / total))
             at = let(((self.first_query + query) * self.spec.heads + self.head) * self.spec.value_depth)
@@ -140,7 +140,7 @@ class AttentionKernel:
         if not self.is_banded:
             return 0, self.key_count
         first, end = Variable(self.key_count), Variable(0)
-        for query in loop(start, stop, unroll=False):
+        for query in loop(start, stop):
             first.value, end.value = least(first.value, self.firsts[query]), most(end.value, self.ends[query])
         return let(first.value), let(end.value)
 
@@ -165,12 +165,12 @@ class AttentionKernel:
         head = let(divide(self.head, spec.heads // spec.key_heads))
         keys = self.key + ((self.first_key + self.base) * spec.key.stride + head * spec.depth)
         values = self.value + ((self.first_key + self.base) * spec.value.stride + head * spec.value_depth)
-        for panel in loop(divide(low, PANEL), divide_up(high, PANEL), unroll=False):
+        for panel in loop(divide(low, PANEL), divide_up(high, PANEL)):
             rows = [keys + least(panel * PANEL + n, high - 1) * spec.key.stride for n in range(PANEL)]
             for word, count in _runs(self.words, PANEL):
                 for n, column in enumerate(_transpose([self._words(row, word) for row in rows])[:count]):
                     self.keys[(panel * self.words + word + n) * PANEL] = column
-        for step in loop(divide(low, PANEL) * (PANEL // self.per_word), divide_up(high, self.per_word), unroll=False):
+        for step in loop(divide(low, PANEL) * (PANEL // self.per_word), divide_up(high, self.per_word)):
             rows = [
                 values + least(step * self.per_word + n, high - 1) * spec.value.stride for n in range(self.per_word)
             ]
@@ -202,14 +202,14 @@ class AttentionKernel:
             )
 
         groups = let(divide(end_panel - first_panel, wide))
-        for group in loop(groups, unroll=False):
+        for group in loop(groups):
             score(let(first_panel + group * wide), wide)
         if wide > 1:
-            for panel in loop(first_panel + groups * wide, end_panel, unroll=False):
+            for panel in loop(first_panel + groups * wide, end_panel):
                 score(panel, 1)
-        for query in loop(start, stop, unroll=False):
+        for query in loop(start, stop):
             self._find_top(query, self.scores + (query - start) * self.score_stride, first_panel, end_panel, high)
-        for query in loop(start, stop, unroll=False):
+        for query in loop(start, stop):
             self._weigh(query, query - start, first_panel, end_panel)
         first_step = let(first_panel * (PANEL // self.per_word))
         weights = [self.weights + (row * self.score_stride + first_step) for row in rows]
@@ -229,13 +229,13 @@ class AttentionKernel:
             self._add_bias(self.bias, query, scores, low, high)
         edges = [(most(divide(most(high, 0), PANEL), first_panel), end_panel)]
         for edge in edges + [(first_panel, least(divide_up(low, PANEL), end_panel))] * (self.spec.left is not None):
-            for panel in loop(*edge, unroll=False):
+            for panel in loop(*edge):
                 key = let(ramp(cast(panel * PANEL, "int32"), PANEL))
                 seen = (key >= cast(integer(low), "int32")) & (key < cast(high, "int32"))
                 scores[panel * PANEL] = select(seen, scores.load(panel * PANEL, PANEL), real(-math.inf))
         old = let(self.tops[query])
         top = Variable(splat(old, PANEL))
-        for panel in loop(first_panel, end_panel, unroll=False):
+        for panel in loop(first_panel, end_panel):
             top.value = most(scores.load(panel * PANEL, PANEL), top.value)
         self.tops[query] = new = fold(most, top.value)
         with when((self.base > 0) & (new > old)):
@@ -253,7 +253,7 @@ class AttentionKernel:
             for key in loop(low, high):
                 scores[key] = scores[key] * self.spec.scale + row[first + self.base + key]
         with when(~in_order):
-            for key in loop(low, high, unroll=False):
+            for key in loop(low, high):
                 scores[key] = scores[key] * self.spec.scale + row[self._key_position(self.base + key) * stride]
 
     def _power(self, score: Expr, top: Expr) -> Expr:
@@ -265,7 +265,7 @@ class AttentionKernel:
     def _weigh(self, query: Expr, row: Expr, first_panel: Expr, end_panel: Expr) -> None:
         top, total = let(self.tops[query]), Variable(self.totals.load(query * PANEL, PANEL))
         scores, weights = self.scores + row * self.score_stride, self.weights + row * self.score_stride
-        for panel in loop(first_panel, end_panel, unroll=False):
+        for panel in loop(first_panel, end_panel):
             weight = let(self._power(scores.load(panel * PANEL, PANEL), top))
             total.value += weight
             weights[panel * (PANEL // self.per_word)] = (

@@ -105,7 +105,7 @@ def _perform(job: dict[str, Expr], task: Expr, thread: Expr) -> None:
     start, stop = share(0, job["rows"], select(in_blocks, task, 0), select(in_blocks, job["tasks"], 1))
     scratch = let(frame[tables.SCRATCH] + thread * frame[tables.SCRATCH_BYTES])
     part = select(in_blocks, 0, task), select(in_blocks, 1, job["tasks"])
-    for number in loop(job["count"], unroll=False):
+    for number in loop(job["count"]):
         step = _record(job["steps"], STEP_FIELDS, number)
         call(
             "invoke",
@@ -143,7 +143,7 @@ def _post(team: Expr, threads: Expr, *fields: Expr) -> None:
     job = dict(zip(_JOB_FIELDS, fields))
     is_shared = let((threads > 1) & (job["tasks"] > 1))
     with when(~is_shared):
-        for task in loop(job["tasks"], unroll=False):
+        for task in loop(job["tasks"]):
             _perform(job, task, 0)
     with when(is_shared):
         cells = Pointer.at(team, "int64")
@@ -152,7 +152,7 @@ def _post(team: Expr, threads: Expr, *fields: Expr) -> None:
         _atomic("swap", team, DONE, 0)
         _atomic("swap", team, WAITING, job["tasks"])
         with when(_atomic("load", team, SLEEPERS) > 0):
-            for _ in loop(_atomic("swap", team, SLEEPERS, 0), unroll=False):
+            for _ in loop(_atomic("swap", team, SLEEPERS, 0)):
                 call("sem_post", team + 8 * SEMAPHORE)
         call("graphopt_work", team, 0)
         done, spins = Variable(_atomic("load", team, DONE)), Variable(0)
@@ -163,7 +163,7 @@ def _post(team: Expr, threads: Expr, *fields: Expr) -> None:
 
 def _run(team: Expr, threads: Expr, frame: Expr, stages: Expr, count: Expr) -> None:
     cells = Pointer.at(frame, "int64")
-    for number in loop(count, unroll=False):
+    for number in loop(count):
         stage = _record(stages, STAGE_FIELDS, number)
         first = _record(stage["steps"], STEP_FIELDS)
         rows = let(cells[first["rows_cell"]] * first["rows_factor"])
@@ -172,7 +172,7 @@ def _run(team: Expr, threads: Expr, frame: Expr, stages: Expr, count: Expr) -> N
             blocks = divide_up(rows, stage["block"] * threads) * threads
             call("graphopt_post", team, threads, frame, stage["steps"], stage["count"], rows, blocks, stage["block"])
         with when(~in_blocks & (rows > 0)):
-            for position in loop(stage["count"], unroll=False):
+            for position in loop(stage["count"]):
                 address = let(stage["steps"] + position * (8 * len(STEP_FIELDS)))
                 step = _record(address, STEP_FIELDS)
                 worthwhile = divide(rows * cells[step["work_cell"]], _LEAST_WORK)

@@ -1,5 +1,6 @@
 """One element of a node as an expression. Ops that are not stored fuse by calling one another here."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -26,6 +27,7 @@ from graphopt.backends.cpu.script import (
     pure,
     real,
     select,
+    when,
 )
 from graphopt.ir import Node, Shape, Size
 from graphopt.ir.build import number
@@ -47,7 +49,7 @@ def _rounding(name: str) -> Callable[[Expr], Expr]:
 COMBINE: dict[str, Callable[..., Expr]] = {
     **functions.ACTIVATIONS,
     **{op: getattr(operator, op) for op in ("add", "sub", "mul", "lt", "le", "gt", "ge")},
-    **{op: lambda x, op=op: unary(op, x) for op in ("sqrt", "log", "sin", "cos")},  # type: ignore[misc]
+    **{op: lambda x, op=op: unary(op, x) for op in ("sqrt", "log", "sin", "cos")},
     **{op: _rounding("nearbyint" if op == "round" else op) for op in ("floor", "ceil", "round", "trunc")},
     "div": operator.truediv,
     "eq": equal,
@@ -131,7 +133,7 @@ class Elements:
         args = [self.at(x, index) if isinstance(x, Node) else self.size(x) if is_symbolic(x) else x for x in node.args]
         args = [x if node.op == "where" and n == 0 else convert(x, common) for n, x in enumerate(args)]
         if node.op == "pow":
-            return _power(*args, number(node.args[1]))
+            return _power(args[0], args[1], number(node.args[1]))
         if node.op in ("floor_divide", "remainder"):
             return self._divide(*args)[node.op == "remainder"]
         return convert(COMBINE[node.op](*args), node.dtype)
@@ -186,9 +188,11 @@ class Elements:
         dim, start, value = node.attrs["dim"], 0, None
         for part in node.args[0]:
             position = let(integer(index[dim] - start))
-            own = self.at(part, _put(index, dim, most(least(position, self.size(part.shape[dim]) - 1), 0)))
-            value = own if value is None else select(position >= 0, own, value)
-            start += self.size(part.shape[dim])
+            size, own = self.size(part.shape[dim]), Variable(convert(0, node.dtype))
+            with contextlib.nullcontext() if isinstance(size, int) else when(size > 0):  # an empty part has no memory
+                own.value = self.at(part, _put(index, dim, most(least(position, size - 1), 0)))
+            value = own.value if value is None else select(position >= 0, own.value, value)
+            start += size
         return value
 
     def _rotary(self, node: Node, index: Index) -> Expr:

@@ -24,10 +24,10 @@ class Epilogue:
 
     def fetch(self, row: Expr, column: Expr, width: int) -> None:
         """Asks for the memory that `emit` will touch, which another core may have written last."""
-        spec = self.spec
-        matrices = [(self.y, Matrix(spec.dtype, spec.width)), (self.residual, spec.residual)]
+        matrices = [(self.y, Matrix(self.spec.dtype, self.spec.width))]
+        matrices += [(self.residual, self.spec.residual)] if self.residual and self.spec.residual else []
         for pointer, matrix in matrices:
-            for line in range(0, width * matrix.dtype.itemsize, LINE) if pointer and matrix else ():
+            for line in range(0, width * matrix.dtype.itemsize, LINE):
                 prefetch((pointer + (row * matrix.stride + column)).address + line)
 
     def emit(self, sums: Sequence[Pointer], row: Expr, column: Expr, width: int, row_pairs: Expr = None) -> None:
@@ -62,6 +62,7 @@ class Epilogue:
             total = total - self.column_pairs.load(column, width) - row_pairs
         scale, scaled_sum, *outlier_weights = factors
         bias = scaled_sum * (step * float(offset) + low if offset else low) + bias
-        for n, weights in enumerate(outlier_weights) if self.outliers else ():
-            bias = weights * self.outliers[row * spec.outliers + n] + bias
+        if self.outliers:
+            for n, weights in enumerate(outlier_weights):
+                bias = weights * self.outliers[row * spec.outliers + n] + bias
         return let(cast(total, "float32") * (scale * step) + bias)

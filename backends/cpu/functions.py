@@ -10,7 +10,7 @@ from graphopt.backends.cpu.script import Expr, bits, intrinsic, lanes, least, le
 
 ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
 _TAIL = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)  # Abramowitz and Stegun 7.1.26
-_GATES = {
+_GATES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "gelu": np.vectorize(lambda x: math.erf(x / math.sqrt(2)) / 2),
     "gelu_tanh": lambda x: np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)) / 2,
 }

@@ -11,12 +11,12 @@ def emit_layout(run: Call) -> None:
     roles = run.pointer(torch.int8)
     spans, places, slots = (run.pointer(torch.int32) for _ in range(3))
     batch, length, count = run.size(), run.size(), Variable(0)
-    for row in loop(batch, unroll=False):
+    for row in loop(batch):
         spans[3 * row] = first = let(count.value)
         for position in loop(length):
             slots[row * length + position] = -1
         for field, role in enumerate((REAL, QUERY_ONLY), 1):
-            for position in loop(length, unroll=False):
+            for position in loop(length):
                 with when(equal(roles[row * length + position], role)):
                     places[2 * count.value], places[2 * count.value + 1] = row, position
                     slots[row * length + position] = count.value

@@ -97,7 +97,7 @@ class MatmulKernel:
             start, stop = share(run.start, run.stop, group, groups)
             x = self._paired_rows(start, stop) if self.tile.paired else self._rows(start)
             if whole:
-                for block in loop(first, least(last, whole), unroll=False):
+                for block in loop(first, least(last, whole)):
                     self._block(x, start, stop - start, block, self.span)
             if self.spec.width % self.span:
                 with when((first <= whole) & (whole < last)):
@@ -109,10 +109,10 @@ class MatmulKernel:
     def _paired_rows(self, start: Expr, stop: Expr) -> Strided:
         """Copies the rows with the shifts that pairing needs, and sums what it adds to each."""
         lanes, chunks = self.run.isa.lanes, self.steps // CHUNK
-        for row in loop(stop - start, unroll=False):
+        for row in loop(stop - start):
             source, copy = self.x + (start + row) * self.spec.x.stride, self.shifted + row * self.shifted_stride
             totals = [Variable(constants([0] * lanes, "int32")) for _ in range(0, CHUNK, lanes)]
-            for chunk in loop(chunks, unroll=False):
+            for chunk in loop(chunks):
                 for total, word in zip(totals, range(0, CHUNK, lanes)):
                     places, at = [(word + lane // 4) % 3 for lane in range(4 * lanes)], 4 * (chunk * CHUNK + word)
                     shifts = constants([(SHIFT, 256 - SHIFT, 0)[place] for place in places], "uint8")
@@ -133,17 +133,17 @@ class MatmulKernel:
         tiles = let(divide_up(count, self.tile.rows))
         height = let(divide(count, tiles))
         taller = let(count - height * tiles)
-        for turn in loop(self.turns, unroll=False):
+        for turn in loop(self.turns):
             chunks = share(0, divide_up(self.steps, CHUNK), turn, self.turns)
             step, end = (let(least(chunk * CHUNK, self.steps)) for chunk in chunks)
             is_last = let(equal(turn, self.turns - 1))
             following = weights + select(is_last, block_bytes, end * _LINE)
             lookahead = _Lookahead(let(following), self.tile.panels, self.panel_bytes, end - step, tiles)
-            for number in loop(tiles, unroll=False):
+            for number in loop(tiles):
                 first, rows = let(number * height + least(number, taller)), let(height + integer(number < taller))
                 left, ahead = x._replace(address=x.address + first * x.stride + 4 * step), lookahead.take()
                 sums = [part + first * self.span if self.turns > 1 else part for part in self.sums]
-                for row in loop(rows, unroll=False):
+                for row in loop(rows):
                     self.epilogue.fetch(start + first + row, block * self.span, width)
                 for half, part in enumerate(sums):
                     shift = half * self.panels * self.panel_bytes
@@ -151,7 +151,7 @@ class MatmulKernel:
                     result = Strided(part.address, 4 * self.span)
                     product.call(rows, end - step, left, right, result, turn, ahead.moved(shift))
                 with when(is_last):
-                    for row in loop(rows, unroll=False):
+                    for row in loop(rows):
                         pairs = self.row_pairs[first + row] if self.tile.paired else None
                         own = [part + row * self.span for part in sums]
                         self.epilogue.emit(own, let(start + first + row), block * self.span, width, pairs)

@@ -64,9 +64,9 @@ def multiply(
                 total.value = dot(total.value, x[-1], w[-1])
 
     triples = let(divide(steps, CHUNK) * (CHUNK // 3)) if paired else 0
-    for triple in loop(triples, unroll=False) if paired else ():
+    for triple in loop(triples) if paired else ():
         advance([3 * triple + n for n in range(3)])
-    for step in loop(3 * triples, steps, unroll=False):
+    for step in loop(3 * triples, steps):
         advance([step])
     for (row, (panel, lane)), total in sums.items():
         results[row][panel * PANEL + lane] = total.value

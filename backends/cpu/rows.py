@@ -56,7 +56,7 @@ class RowsKernel:
 
     def emit(self) -> None:
         elements, shape = self.elements, self.spec.fragment.outputs[-1].shape
-        for row in loop(*self.run.own_rows(), unroll=False):
+        for row in loop(*self.run.own_rows()):
             for index in self._grid(elements.unflatten(shape[: self.spec.lead], row), shape[self.spec.lead : -1]):
                 for node, output in self.outputs.items():
                     if node.op != "minmax":  # its quantize writes it
@@ -69,7 +69,7 @@ class RowsKernel:
         if not shape:
             yield index
         else:
-            for position in loop(self.elements.size(shape[0]), unroll=False):
+            for position in loop(self.elements.size(shape[0])):
                 yield from self._grid([*index, position], shape[1:])
 
     def _row(self, node: Node, index: Index, output: Pointer) -> None:
@@ -90,7 +90,7 @@ class RowsKernel:
             elif source.shape[-1:] == (width,) and source.op == "cat" and source.attrs["dim"] == source.rank - 1:
                 cuts.update(itertools.accumulate(part.shape[-1] for part in source.args[0][:-1]))
         for start, stop in itertools.pairwise([0, *sorted(cuts), self.elements.size(width)]):
-            yield from loop(start, stop, unroll=False)  # LLVM would unroll a short loop before it tried vectors
+            yield from loop(start, stop)
 
     def _reader(self, node: Node, index: Index, width: int) -> Reader:
         """Arithmetic on stored rows is done on vectors as they are read. Anything else is first written to scratch."""
@@ -164,7 +164,7 @@ class RowsKernel:
 
     def _cumsum(self, node: Node, index: Index, output: Pointer) -> None:
         total = Variable(convert(0, torch.float64 if node.dtype.is_floating_point else node.dtype))
-        for column in loop(self.elements.size(node.shape[-1]), unroll=False):
+        for column in loop(self.elements.size(node.shape[-1])):
             total.value += cast(self.elements.at(node.args[0], [*index, column]), kind(total.value))
             output[column] = total.value
 
@@ -181,7 +181,7 @@ class RowsKernel:
             return
         for column in self._columns(node):
             output[column] = _identity(node)
-        for position in loop(self.elements.size(x.shape[dim]), unroll=False):
+        for position in loop(self.elements.size(x.shape[dim])):
             for column in self._columns(node):
                 output[column] = _combine(node, output[column], term(position, column))
 
@@ -197,7 +197,7 @@ class RowsKernel:
         else:
             partials = self.run.scratch(node.dtype, _PARTIALS)
             partials[0] = splat(_identity(node), _PARTIALS)
-            for run in loop(divide_up(width, _PARTIALS), unroll=False):
+            for run in loop(divide_up(width, _PARTIALS)):
                 for lane in loop(least(width - run * _PARTIALS, _PARTIALS)):
                     partials[lane] = _combine(
                         node, partials[lane], self.elements.at(x, [*index, run * _PARTIALS + lane])
@@ -207,7 +207,7 @@ class RowsKernel:
     def _best(self, node: Node, term: Callable[[Expr], Expr]) -> Expr:
         """The first position of the largest or smallest term."""
         best, place = Variable(term(0)), Variable(0)
-        for position in loop(1, self.elements.size(node.args[0].shape[node.attrs["dim"]]), unroll=False):
+        for position in loop(1, self.elements.size(node.args[0].shape[node.attrs["dim"]])):
             value = term(position)
             is_better = value > best.value if node.op == "argmax" else value < best.value
             with when(is_better | (~equal(value, value) & equal(best.value, best.value))):

@@ -26,7 +26,7 @@ def function(name: str, arguments: int, body: Callable[..., None], imports: str 
         args = [T.arg(f"arg{number}", tirx.Var(f"arg{number}", "int64")) for number in range(arguments)]
         with T.attr(0, "pragma_import_llvm", imports) if imports else contextlib.nullcontext():
             body(*args)
-    return builder.get().with_attr("global_symbol", name)
+    return builder.get().with_attr({"global_symbol": name, "tirx.noalias": True})
 
 
 def kind(x: Expr) -> str:
@@ -144,9 +144,9 @@ def call(name: str, *args: Expr, result: str = "int32") -> Expr:
     return T.Bind(T.call_extern(result, name, *map(integer, args)))
 
 
-def loop(start: Expr, stop: Expr = None, *, unroll: bool = True) -> Iterator[Expr]:
+def loop(start: Expr, stop: Expr = None) -> Iterator[Expr]:
     start, stop = (0, start) if stop is None else (start, stop)
-    with T.serial(integer(start), integer(stop), unroll=None if unroll else False) as counter:
+    with T.serial(integer(start), integer(stop)) as counter:
         yield counter
 
 

@@ -25,6 +25,7 @@ _WIDEST = 768  # more columns only repeat the same work
 _ROWS = (26, 110)  # a sentence, and a block of a batch
 _ROUNDS = 15
 _MARGIN = 0.98  # a tile must clearly beat the default, or noise would choose
+_PAIRED_MARGIN = 0.92  # and pairing must be worth the bit that it costs
 
 
 def fastest_tiles(isa: Isa, specs: Sequence[Matmul]) -> dict[str, Tile]:
@@ -38,7 +39,7 @@ def _bare(spec: Matmul) -> Matmul:
 
 def _fastest(isa: Isa, spec: Matmul) -> Tile:
     def race() -> bytes:
-        costs = time_tiles(isa, spec)
+        costs = {tile: cost / _PAIRED_MARGIN if tile.paired else cost for tile, cost in time_tiles(isa, spec).items()}
         costs[isa.tiles[0]] *= _MARGIN
         return json.dumps(min(costs, key=costs.__getitem__)).encode()
 

@@ -14,7 +14,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def formulas(texts: Iterable[str | int]) -> Callable[[Mapping[str, int]], list[int]]:
+def formulas(texts: Iterable[str]) -> Callable[[Mapping[str, int]], list[Any]]:
     """A function from the named sizes to the value of each formula."""
     code = compile(f"[{', '.join(map(str, texts))}]", "<sizes>", "eval")
     scope = {"__builtins__": {}, **FUNCTIONS}

@@ -144,5 +144,5 @@ class Signature:
 
     @cached_property
     def _formulas(self) -> Any:
-        lists = [*(entry.shape for entry in self.inputs), self.conditions]
+        lists: list[Sequence[Any]] = [*(entry.shape for entry in self.inputs), self.conditions]
         return formulas(f"[{', '.join(map(str, texts))}]" for texts in lists)

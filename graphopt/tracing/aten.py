@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
+from graphopt.errors import UnsupportedError
 from graphopt.ir import build
 from graphopt.ir.build import cast, elementwise, expand, narrow, permute, reshape
 from graphopt.ir.graph import Node
@@ -21,6 +22,7 @@ from graphopt.ir.sizes import Shape, Size, is_static, is_symbolic, plain, produc
 
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
+_WHOLE_TYPES = torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 
 
 class Result(NamedTuple):
@@ -30,6 +32,8 @@ class Result(NamedTuple):
 
 def narrowed(dtype: torch.dtype) -> torch.dtype:
     """Graphs compute in float32, whatever the checkpoint held."""
+    if not dtype.is_floating_point and dtype not in _WHOLE_TYPES:
+        raise UnsupportedError(f"graphopt has no kernels for {dtype}; use real numbers and signed integers")
     return torch.float32 if dtype.is_floating_point else dtype
 
 
@@ -375,7 +379,7 @@ def _addmm(out: Result, bias: Node, x: Node, y: Node, beta: float = 1, alpha: fl
 def _linear(out: Result, x: Node, weight: Node, bias: Node | None) -> Node:
     y = _matmul(out, x, build.swap(weight, 0, -1))
     if y.op == "linear" and bias and bias.shape == y.shape[-1:] and build.is_fixed(bias):
-        return build.linear(*y.args[:2], bias)
+        return build.linear(y.args[0], y.args[1], bias)
     return elementwise("add", y, bias) if bias else y
 
 
@@ -395,7 +399,8 @@ def _attention(
     batch = build.broadcast_shape([x.shape[:1] for x in parts])
     scale = query.shape[-1] ** -0.5 if options.get("scale") is None else options["scale"]
     band = {"right": 0} if causal else {}
-    result = build.attention(*(expand(x, batch + x.shape[1:]) for x in parts), mask and with_heads(mask), scale, **band)
+    query, key, value = (expand(x, batch + x.shape[1:]) for x in parts)
+    result = build.attention(query, key, value, mask and with_heads(mask), scale, **band)
     return reshape(result, out.shape)
 
 

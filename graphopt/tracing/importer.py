@@ -52,7 +52,8 @@ def to_graph(exported: Exported) -> Graph:
 
 
 def _convert(node: fx.Node, values: dict[fx.Node, Any], result: Any, known: set[Any]) -> Any:
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.get)
+    args: Any = fx.node.map_arg(node.args, values.get)
+    kwargs = fx.node.map_arg(node.kwargs, values.get)
     origin = _origin(node)
     if node.target is operator.getitem:
         if args[1] >= len(args[0]):

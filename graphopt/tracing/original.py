@@ -42,7 +42,7 @@ class Original:
                 raise InputError(f"{name} is a {type(leaf).__name__}; samples hold tensors (return_tensors='pt')")
         takes_more = any(formal.kind == formal.VAR_KEYWORD for formal in formals)
         has_cache = "use_cache" in self.defaults or (
-            takes_more and getattr(getattr(model, "config", 0), "use_cache", 0)
+            takes_more and getattr(getattr(model, "config", None), "use_cache", False)
         )
         self._options = {"use_cache": False} if has_cache and "use_cache" not in self._template else {}  # not a tensor
 

@@ -1,0 +1,153 @@
+"""Each contender, set up as its own documentation recommends. A peer reuses what it built in `folder`."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.modeling_outputs import BaseModelOutputWithPooling
+from workloads import Batch, Workload
+
+Runner = Callable[[Batch], np.ndarray]
+
+
+def tensors(batch: Batch) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(value) for name, value in batch.items()}
+
+
+def example(work: Workload) -> dict[str, torch.Tensor]:
+    """Two short rows, one padded, so that tracing specialises on neither size nor mask."""
+    batch = {name: value[:1, :7].repeat(2, 1) for name, value in tensors(work.samples[0]).items()}
+    batch["attention_mask"][0], batch["attention_mask"][1, 5:] = 1, 0
+    return batch
+
+
+def pytorch(work: Workload, folder: Path, threads: int, dtype: torch.dtype, compiled: bool = False) -> Runner:
+    model = copy.deepcopy(work.model).to(dtype)  # a scoring head may share its weights
+    if compiled:
+        model = torch.compile(model, dynamic=True, options={"freezing": True, "cpp_wrapper": True})
+
+    @torch.no_grad()
+    def run(batch: Batch) -> np.ndarray:
+        output = model(**tensors(batch))
+        return output.float().numpy()
+
+    return run
+
+
+def onnxruntime(work: Workload, folder: Path, threads: int, int8: bool) -> Runner:
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    path = folder / "model.onnx"
+    if not path.exists():
+        batch, raw = example(work), folder / "raw.onnx"
+        shapes = {name: {0: "batch", 1: "sequence"} for name in batch}
+        torch.onnx.export(work.model, (), raw, kwargs=batch, dynamic_shapes=shapes, external_data=False, verbose=False)
+        config = work.model.model.config
+        fused = optimize_model(str(raw), "bert", config.num_attention_heads, config.hidden_size, opt_level=0)
+        fused.save_model_to_file(str(raw if int8 else path))
+        if int8:
+            quantize_dynamic(
+                raw, path, per_channel=True, weight_type=QuantType.QInt8, extra_options={"DefaultTensorType": 1}
+            )
+        raw.unlink()
+    return onnx_runner(path, threads)
+
+
+def onnx_runner(path: Path, threads: int) -> Runner:
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    names = [entry.name for entry in session.get_inputs()]
+    return lambda batch: session.run(None, {name: batch[name] for name in names})[0]
+
+
+def openvino(work: Workload, folder: Path, threads: int, int8: bool) -> Runner:
+    import nncf
+    import openvino as ov
+
+    path = folder / "model.xml"
+    if not path.exists():
+        model = ov.convert_model(work.model, example_input=example(work))
+        if int8:
+            rows = [{name: value[:1, :512] for name, value in batch.items()} for batch in work.samples[:128]]
+            model = nncf.quantize(
+                model, nncf.Dataset(rows), model_type=nncf.ModelType.TRANSFORMER, subset_size=len(rows)
+            )
+        ov.save_model(model, path, compress_to_fp16=False)
+    settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+    request = ov.Core().compile_model(path, "CPU", settings).create_infer_request()
+    return lambda batch: request.infer(batch)[0]
+
+
+def openvino_split(work: Workload, folder: Path, threads: int) -> Runner:
+    """OpenVINO int8 behind a hand-written wrapper that sorts a batch by length and runs it in four trimmed parts."""
+    run = openvino(work, folder, threads, int8=True)
+
+    def split(batch: Batch) -> np.ndarray:
+        lengths = batch["attention_mask"].sum(1)
+        order = np.argsort(lengths)
+        parts = [rows for rows in np.array_split(order, 4) if len(rows)]
+        outputs = [run({name: value[rows, : lengths[rows].max()] for name, value in batch.items()}) for rows in parts]
+        return np.concatenate(outputs)[np.argsort(order)]
+
+    return split
+
+
+def ctranslate2(work: Workload, folder: Path, threads: int, precision: str) -> Runner:
+    import ctranslate2
+
+    path = folder / "model"
+    if not path.exists():
+        ctranslate2.converters.TransformersConverter(work.checkpoint).convert(str(path), quantization=precision)
+    return ct2_encoder(work, ctranslate2.Encoder(str(path), intra_threads=threads, compute_type=precision))
+
+
+def ct2_encoder(work: Workload, encoder: Any) -> Runner:
+    """CTranslate2 runs the encoder, which skips padding; the small task head stays in PyTorch."""
+
+    def forward(input_ids: torch.Tensor, attention_mask: torch.Tensor, token_type_ids: Any = None, **_: Any) -> Any:
+        lengths = attention_mask.sum(1).tolist()
+        trimmed = lambda rows: [row[:length] for row, length in zip(rows.tolist(), lengths)]  # noqa: E731
+        typed = token_type_ids is not None and hasattr(work.model.model.config, "type_vocab_size")
+        result = encoder.forward_batch(trimmed(input_ids), token_type_ids=trimmed(token_type_ids) if typed else None)
+        parts = [part and torch.from_numpy(np.array(part)) for part in (result.last_hidden_state, result.pooler_output)]
+        return BaseModelOutputWithPooling(*parts)
+
+    work.model.model.base_model.forward = forward
+    torch.set_num_threads(1)  # so that PyTorch's idle threads do not spin against CTranslate2's
+    return torch.no_grad()(lambda batch: work.model(**tensors(batch)).numpy())
+
+
+def graphopt(work: Workload, folder: Path, threads: int, passes: list[str] | None) -> Runner:
+    import graphopt
+
+    graphopt.optimize(work.model, [tensors(batch) for batch in work.samples], passes).save(folder / "model")
+    model = graphopt.load(folder / "model", threads=threads)
+    return lambda batch: model(**batch)
+
+
+REFERENCE = "torch-fp32"
+PEERS: dict[str, Callable[[Workload, Path, int], Runner]] = {
+    REFERENCE: partial(pytorch, dtype=torch.float32),
+    "torch-bf16": partial(pytorch, dtype=torch.bfloat16),
+    "inductor-bf16": partial(pytorch, dtype=torch.bfloat16, compiled=True),
+    "ort-fp32": partial(onnxruntime, int8=False),
+    "ort-int8": partial(onnxruntime, int8=True),
+    "openvino": partial(openvino, int8=False),
+    "openvino-int8": partial(openvino, int8=True),
+    "openvino-split": openvino_split,
+    "ct2-fp32": partial(ctranslate2, precision="float32"),
+    "ct2-int8": partial(ctranslate2, precision="int8"),
+}
+OURS: dict[str, Callable[[Workload, Path, int], Runner]] = {
+    "graphopt": partial(graphopt, passes=None),
+    "graphopt-8-bits": partial(graphopt, passes=["int8:bits=8"]),
+    "graphopt-exact": partial(graphopt, passes=[]),
+}
