@@ -114,6 +114,19 @@ def test_a_decoders_length_is_its_own():
     assert_matches(graphopt.optimize(model, [sample], passes=[]), model, inputs([30, 8, 17]))
 
 
+def test_queries_are_not_masked_as_keys_because_the_samples_had_one_length():
+    torch.manual_seed(0)
+    attend = nn.MultiheadAttention(24, 4, batch_first=True)
+    model = Function(lambda q, k, padded, attend: attend(q, k, k, padded, need_weights=False)[0], attend=attend).eval()
+
+    def call(queries, keys):
+        return torch.randn(3, queries, 24), torch.randn(3, keys, 24), torch.arange(keys) > torch.tensor([[2], [9], [4]])
+
+    fast = graphopt.optimize(model, [call(7, 7)], passes=[])
+    for args in call(7, 7), call(5, 13):
+        torch.testing.assert_close(fast(*args), model(*args), atol=1e-4, rtol=1e-4)
+
+
 def test_length_may_come_before_batch():
     torch.manual_seed(0)
     model, x = nn.TransformerEncoderLayer(24, 4, 40).eval(), torch.randn(13, 5, 24)

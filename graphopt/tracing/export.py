@@ -20,6 +20,8 @@ from graphopt.ir.sizes import Size, floordiv, plain, symbol
 from graphopt.tracing.aten import RULES
 from graphopt.tracing.original import Inputs, Original
 
+Place = tuple[str, int]  # an input and one of its axes
+
 _FUNCTIONS = {
     "FloorDiv": floordiv,
     "CleanDiv": floordiv,
@@ -85,33 +87,33 @@ def export(original: Original, samples: Sequence[Inputs]) -> Exported:
             f"torch.export cannot capture the model{_users_line(error)}: {reason}. "
             "Branches and loops must not depend on the values of tensors"
         ) from error
-    stated = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")}
-    fakes = dict(zip(example, (stated[str(name)] for name in program.graph_signature.user_inputs)))
-    sizes = {place: fakes[place[0]].shape[place[1]] for place in groups}
+    stated = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
+    nodes = dict(zip(example, (stated[str(name)] for name in program.graph_signature.user_inputs)))
+    sizes = {(name, axis): nodes[name].meta["val"].shape[axis] for name, axis in groups}
+    followers = {name for name, x in example.items() if not nodes[name].users or ((x == 0) | (x == 1)).all()}
     free = {place: size.node for place, size in sizes.items() if isinstance(size, torch.SymInt)}
-    names = _name_symbols({place: node.expr for place, node in free.items() if node.expr.is_Symbol}, groups)
+    names = _name_symbols({place: node.expr for place, node in free.items() if node.expr.is_Symbol}, groups, followers)
     shapes = next((node.shape_env for node in free.values()), None)
     assumed = [*shapes.guards, *itertools.chain(*shapes.deferred_runtime_asserts.values())] if shapes else []
     guards = [shapes.replace(guard.expr) for guard in assumed] if shapes else []
     return Exported(program, example, structure, names, [x for x in guards if x.free_symbols <= names.keys()])
 
 
-def _free_axes(samples: Sequence[Inputs]) -> dict[tuple[str, int], Any]:
-    """The axes that may vary, each with a key that it shares with those that vary with it."""
+def _free_axes(samples: Sequence[Inputs]) -> dict[Place, Any]:
+    """The axes that may vary, each with a key that it shares with those that the samples cannot tell from it."""
     groups = {}
     for name, x in samples[0].items():
         if any(name not in sample or sample[name].ndim != x.ndim for sample in samples):
             raise InputError(f"every sample must hold {name}, with {x.ndim} axes as in the first")
         for axis in range(x.ndim):
             sizes = tuple(sample[name].shape[axis] for sample in samples)
-            is_length = axis == 1 and x.ndim <= 3
+            is_length = (axis == 1 and x.ndim <= 3) or x.dtype == torch.bool
             if axis == 0 or is_length or len(set(sizes)) > 1:
-                # A decoder's length is its own even if every sample is padded to the encoder's.
-                groups[name, axis] = axis, sizes, axis > 0 and name.startswith("decoder_")
+                groups[name, axis] = axis, sizes
     return groups
 
 
-def _example(original: Original, sample: Inputs, groups: dict[tuple[str, int], Any]) -> Inputs:
+def _example(original: Original, sample: Inputs, groups: dict[Place, Any]) -> Inputs:
     """The sample with a small batch. Export fixes any size that is 1, so those grow where the model allows it."""
 
     def attempt(inputs: Inputs, keys: set[Any]) -> Inputs:
@@ -135,19 +137,19 @@ def _example(original: Original, sample: Inputs, groups: dict[tuple[str, int], A
         raise InputError(f"the model fails on its first sample{_users_line(error)}: {error}") from error
 
 
-def _name_symbols(free: dict[tuple[str, int], Size], groups: dict[tuple[str, int], Any]) -> dict[Size, Size]:
-    classes: list[set[Any]] = []
-    for place, theirs in free.items():
-        joined = [members for members in classes if members & {theirs, groups[place]}]
-        if not joined:
-            classes.append(set())
-            joined = classes[-1:]
-        joined[0].update({theirs, groups[place]}, *joined)
-        classes = [members for members in classes if all(members is not other for other in joined[1:])]
-    labels = ["batch", "length", *(f"length{number}" for number in range(2, len(classes)))]
-    if not any(axis == 0 for _, axis in free):
-        labels = [*labels[1:], "length0"]
-    return {theirs: symbol(label) for members, label in zip(classes, labels) for theirs in members & set(free.values())}
+def _name_symbols(free: dict[Place, Size], groups: dict[Place, Any], followers: set[str]) -> dict[Size, Size]:
+    """Torch keeps sizes apart unless an op needs them equal. Batches are one all the same, and a mask or an unread
+    input that nothing ties down has the length of the input before it."""
+    leaders: dict[Size, Size] = {}
+    latest: dict[Any, Size] = {}
+    for (name, axis), theirs in free.items():
+        follows = axis == 0 or (name in followers and list(free.values()).count(theirs) == 1)
+        leaders.setdefault(theirs, latest.get(groups[name, axis], theirs) if follows else theirs)
+        latest[groups[name, axis]] = leaders[theirs]
+    lengths = ("length", *(f"length{number}" for number in range(2, len(free) + 1)))
+    labels = ("batch", *lengths) if any(axis == 0 for _, axis in list(free)[:1]) else lengths
+    ours = dict(zip(dict.fromkeys(leaders.values()), map(symbol, labels)))
+    return {theirs: ours[leader] for theirs, leader in leaders.items()}
 
 
 def _decompositions() -> Any:

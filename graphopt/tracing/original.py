@@ -49,7 +49,8 @@ class Original:
     def arguments(self, sample: Any) -> dict[str, Any]:
         """A sample by argument name. A DataLoader's labels are no argument."""
         if isinstance(sample, Mapping):
-            return {name: value for name, value in sample.items() if name not in TRAINING_ONLY}
+            unwanted = [name for name in TRAINING_ONLY if self.defaults.get(name) is not inspect.Parameter.empty]
+            return {name: value for name, value in sample.items() if name not in unwanted}
         if isinstance(sample, tuple | list) or is_tensor(sample):
             return dict(zip(self.parameters, [sample] if is_tensor(sample) else sample))
         raise InputError(
