@@ -1,11 +1,12 @@
 """Decides which nodes are stored. Every other node is computed inside the kernel that reads it."""
 
-from graphopt.backends.primitives import LAYOUT_TABLES, is_integer, outliers_of
+from graphopt.backends.primitives import NUMBERINGS, ROW_TABLES, is_integer, outliers_of
 from graphopt.ir import Graph, Node, ancestry
 from graphopt.ir.ops import ELEMENTWISE, REDUCTIONS, VIEWS
 from graphopt.ir.sizes import is_static, product, quotient
 
-_ALWAYS_STORED = {"input", "linear", "attention", "norm", "quantize", "minmax", "cumsum", *REDUCTIONS, *LAYOUT_TABLES}
+_TABLES = (*NUMBERINGS, *ROW_TABLES)
+_ALWAYS_STORED = {"input", "linear", "attention", "norm", "quantize", "minmax", "cumsum", *REDUCTIONS, *_TABLES}
 _FREE = {*VIEWS, "pack", "unpack", "arange", "windows", "dequantize_weight"}  # cost no more than a load
 
 
@@ -31,12 +32,12 @@ def columns_of(node: Node) -> tuple[Node, int, int]:
 def direct_reads(node: Node) -> list[Node] | None:
     """What a hand-written kernel reads from memory. None for a node that is computed row by row."""
     if node.op == "linear":
-        x, _, _, residual = node.args
+        x, _, _, residual, *starts = node.args
         rows = [base(part) for part in (*x.args, outliers_of(node)) if part] if is_integer(node) else [columns_of(x)[0]]
-        return rows + ([columns_of(residual)[0]] if residual else [])
+        return rows + ([columns_of(residual)[0]] if residual else starts)
     if node.op == "attention":
         return [columns_of(x)[0] for x in node.args[:3]] + [base(x) for x in node.args[3:] if x]
-    return [base(node.args[0])] if node.op in LAYOUT_TABLES else None
+    return [base(node.args[0])] if node.op in _TABLES else None
 
 
 def stored_nodes(graph: Graph) -> set[Node]:

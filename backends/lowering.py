@@ -9,8 +9,8 @@ from torch import Tensor
 
 from graphopt.backends.fusion import base, columns_of, direct_reads, inlined, is_literal, stored_nodes
 from graphopt.backends.pairing import pair_sums
-from graphopt.backends.primitives import LAYOUT_TABLES, is_integer, outliers_of, to_primitives
-from graphopt.backends.steps import Attention, Layout, Matmul, Matrix, Read, Rows, Step
+from graphopt.backends.primitives import ROW_TABLES, is_integer, outliers_of, row_tables, to_primitives
+from graphopt.backends.steps import Attention, Layout, Matmul, Matrix, Read, Routes, Rows, Step
 from graphopt.ir import Graph, Node, Size, build, evaluate
 from graphopt.ir.ops import ELEMENTWISE, REDUCTIONS
 from graphopt.ir.sizes import is_static, product
@@ -64,6 +64,7 @@ class Lowering:
 
     def lowered(self) -> Lowered:
         makers = {"linear": self._matmul, "attention": self._attention, "token_spans": self._layout}
+        makers["expert_starts"] = self._routes
         steps = [
             makers[node.op](node) if node.op in makers else self._rows(roots) for node, roots in self.groups.items()
         ]
@@ -76,7 +77,7 @@ class Lowering:
         outliers = {node.args[0].args[0]: x for node in self.graph.find("linear") if (x := outliers_of(node))}
         apart = self.stored - set(outliers.values())
         for node in self.graph.nodes:
-            if node not in apart or node.op in ("input", "constant", "minmax", *LAYOUT_TABLES[1:]):
+            if node not in apart or node.op in ("input", "constant", "minmax", *ROW_TABLES):
                 continue
             if node.op != "quantize":
                 groups[node] = [node]
@@ -104,7 +105,9 @@ class Lowering:
         return Matrix(self.dtypes[whole], stride), Read(whole, start, by_row=rows is not None)
 
     def _matmul(self, node: Node) -> Step:
-        x, weight, bias, residual = node.args
+        x, weight, bias, residual = node.args[:4]
+        starts = build.loads_of(node)
+        experts = starts.shape[0] - 1 if starts else 0
         rows, gated, outliers = product(node.shape[:-1]), node.attrs.get("gated", False), outliers_of(node)
         codes, bounds = x.args if is_integer(node) else (x, None)
         values = weight.args[0] if bounds else self._derived(_as_float, weight)
@@ -121,17 +124,20 @@ class Lowering:
             fixed_bounds=bool(bounds and bounds.op == "constant"),
             bits=x.attrs["bits"] if bounds else 8,
             outliers=outliers.shape[-1] if outliers else 0,
+            experts=experts,
         )
         reads = [
             read,
-            Read(values, layout="gated panels" if gated else "panels"),
+            Read(values, layout=f"{kernel.stacking}panels"),
             Read(self._derived(_columns, weight if bounds else values, *(bias.args[2:0:-1] if outliers else [bias]))),
             bounds and Read(base(bounds), by_row=True),
             kernel.bits == 7 and Read(self._derived(pair_sums, values)),
             outliers and Read(outliers, by_row=True),
             added_read,
+            starts and Read(starts),
         ]
-        return Step(kernel, [x for x in reads if x], [node], rows, product(weight.shape) // (4 if bounds else 1))
+        work = product(weight.shape) // (experts or 1) // (4 if bounds else 1)
+        return Step(kernel, [x for x in reads if x], [node], rows, work)
 
     def _derived(self, make: Callable[..., Tensor], *sources: Node | None) -> Node:
         """A constant worked out from others. Layers that share those share it."""
@@ -155,11 +161,19 @@ class Lowering:
 
     def _layout(self, spans: Node) -> Step:
         roles, count = spans.args[0], spans.attrs["count"]
-        tables = {table.op: table for table in self.graph.users[spans] if table and table.op in LAYOUT_TABLES}
-        shapes = zip(LAYOUT_TABLES[1:], [(count, 2), roles.shape])
-        writes = [spans, *(tables.get(op) or Node(op, (), shape, torch.int32) for op, shape in shapes)]
+        return Step(Layout(), [Read(base(roles))], self._tables(spans, count), 1, 0, [*roles.shape, count])
+
+    def _routes(self, starts: Node) -> Step:
+        choices = starts.args[0]
+        kernel, writes = Routes(starts.shape[0] - 1, choices.shape[1]), self._tables(starts, product(choices.shape))
+        return Step(kernel, [Read(base(choices))], writes, 1, 0, [choices.shape[0]])
+
+    def _tables(self, numbering: Node, count: Size) -> list[Node]:
+        """All three are written, whether or not they are read."""
+        read = {table.op: table for table in self.graph.users[numbering] if table}
+        writes = [numbering, *(read.get(table.op, table) for table in row_tables(numbering, count))]
         self.dtypes |= dict.fromkeys(writes, torch.int32)
-        return Step(Layout(), [Read(base(roles))], writes, 1, 0, [*roles.shape, count])
+        return writes
 
     def _rows(self, roots: list[Node]) -> Step:
         nodes, leaves = inlined(roots, self.stored)

@@ -13,14 +13,15 @@ import sympy
 
 from graphopt.backends.fusion import base
 from graphopt.backends.lowering import Lowered
-from graphopt.backends.steps import Attention, Layout, Matmul, Rows, Step
+from graphopt.backends.steps import Attention, Layout, Matmul, Routes, Rows, Step
 from graphopt.ir import Node, Size
 from graphopt.ir.serial import Constants
 from graphopt.ir.sizes import plain, product, quotient, symbol
 from graphopt.ir.text import dtype_name
 
 _BLOCK_ROWS = 120  # enough to use each weight many times; few enough for the second-level cache
-_SHARES = {Matmul: 1, Rows: 1, Attention: 8, Layout: 0}  # pieces for each thread; rows differ in length in attention
+# Pieces for each thread. In attention, rows differ in length.
+_SHARES = {Matmul: 1, Rows: 1, Attention: 8, Layout: 0, Routes: 0}
 
 
 def plan(lowered: Lowered, constants: Constants, in_blocks: bool = True) -> dict[str, Any]:

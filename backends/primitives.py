@@ -4,12 +4,13 @@ import functools
 
 import torch
 
-from graphopt.ir import Graph, Node, build
+from graphopt.ir import Graph, Node, Size, build
 from graphopt.ir.build import cast, elementwise, reshape
 from graphopt.ir.ops import PADDING, QUERY_ONLY, REAL
 from graphopt.ir.sizes import product
 
-LAYOUT_TABLES = ("token_spans", "token_places", "token_slots")
+NUMBERINGS = ("token_spans", "expert_starts")  # the step that writes one also writes the two tables of its rows
+ROW_TABLES = ("token_places", "token_slots")
 
 
 def to_primitives(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
@@ -25,13 +26,12 @@ def to_primitives(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
         count, (batch, _) = layout.attrs["count"], layout.shape
         source = elementwise("where", real, roles[0], other)
         spans = Node("token_spans", (source,), (batch, 3), torch.int32, {"count": count})
-        return [
-            spans,
-            *(
-                Node(op, (spans,), shape, torch.int32)
-                for op, shape in zip(LAYOUT_TABLES[1:], [(count, 2), layout.shape])
-            ),
-        ]
+        return _with_row_tables(spans, count)
+
+    @functools.cache
+    def routes(choices: Node, experts: int) -> list[Node]:
+        """Choices are a grid too, whose cells are numbered expert by expert."""
+        return _with_row_tables(Node("expert_starts", (choices,), (experts + 1,), torch.int32), product(choices.shape))
 
     @functools.cache
     def everywhere(*grid: object) -> Node:
@@ -46,6 +46,16 @@ def to_primitives(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
                 found = [tables(layout or everywhere(*x.shape[:2])) for layout, x in zip(layouts, (query, key))]
                 bias = bias.args[0] if bias and bias.op == "expand" else bias
                 return node.but(args=(query, key, value, *found[0][:2], *found[1][:2], bias))
+            case "loads":
+                return routes(node.args[0], node.attrs["experts"])[0]
+            case "dispatch":
+                x, choices = node.args
+                grid = build.expand(reshape(x, (x.shape[0], 1, x.shape[1])), (*choices.shape, x.shape[1]))
+                return node.but(op="pack", args=(grid, routes(choices, node.attrs["experts"])[1]), attrs={})
+            case "combine":
+                return _combined(*node.args[::2], routes(node.args[1], node.attrs["experts"])[2])
+            case "top_k":
+                return _top_k(node.args[0], node.attrs["k"])
             case "mean":
                 return elementwise("div", node.but(op="sum"), cast(node.args[0].shape[node.attrs["dim"]], node.dtype))
             case "softmax":
@@ -65,6 +75,36 @@ def to_primitives(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
     return graph.rewrite(traced), originals
 
 
+def _with_row_tables(numbering: Node, count: Size) -> list[Node]:
+    return [numbering, *row_tables(numbering, count)]
+
+
+def row_tables(numbering: Node, count: Size) -> list[Node]:
+    shapes = (count, 2), numbering.args[0].shape
+    return [Node(op, (numbering,), shape, torch.int32) for op, shape in zip(ROW_TABLES, shapes)]
+
+
+def _combined(y: Node, gates: Node | None, slots: Node) -> Node:
+    rows = Node("unpack", (y, slots), (*slots.shape, y.shape[1]), y.dtype, {"fill": 0.0})
+    terms = [reshape(build.narrow(rows, 1, n, 1), (slots.shape[0], y.shape[1])) for n in range(slots.shape[1])]
+    if gates:
+        terms = [elementwise("mul", term, build.narrow(gates, 1, n, 1)) for n, term in enumerate(terms)]
+    return functools.reduce(functools.partial(elementwise, "add"), terms)
+
+
+def _top_k(scores: Node, k: int) -> Node:
+    """A score's rank is the count of those that beat it. That is quadratic, and still small beside one expert."""
+    if k == 1:
+        return build.reduce("argmax", scores, -1)
+    *rows, count = scores.shape
+    own, others = reshape(scores, (*rows, 1, count)), reshape(scores, (*rows, count, 1))
+    is_earlier = build.constant(torch.ones(count, count, dtype=torch.bool).triu(1))
+    beats = elementwise("where", is_earlier, elementwise("ge", others, own), elementwise("gt", others, own))
+    ranks = build.reduce("sum", cast(beats, torch.int32), -2)
+    has_rank = elementwise("eq", ranks, build.constant(torch.arange(k, dtype=torch.int32)[:, None]))
+    return reshape(build.reduce("argmax", cast(has_rank, torch.int32), -1), (*rows, k))
+
+
 def is_integer(linear: Node) -> bool:
     return linear.args[0].op == "dequantize" and linear.args[1].op == "dequantize_weight"
 
@@ -76,7 +116,7 @@ def outliers_of(linear: Node) -> Node | None:
 
 
 def _has_kernel(linear: Node) -> bool:
-    _, weight, bias, _ = linear.args
+    weight, bias = linear.args[1:3]
     bias = bias.args[2] if outliers_of(linear) else bias
     return (
         linear.dtype == torch.float32

@@ -1,4 +1,4 @@
-"""What lowering makes: calls of four kinds of kernel on buffers.
+"""What lowering makes: calls of five kinds of kernel on buffers.
 
 A kernel's description holds all that its code depends on, so equal descriptions share one compiled kernel. Its
 operands are the step's reads, then its writes, then its sizes.
@@ -30,7 +30,7 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Matmul(Kernel):
-    """Reads x, weights, columns, [bounds], [pair sums], [outliers], [residual].
+    """Reads x, weights, columns, [bounds], [pair sums], [outliers], and [residual] or [where each expert's rows start].
 
     `columns` holds a row of biases, then for integers the scales, scale * sum, and each outlier channel's weights.
     """
@@ -45,6 +45,12 @@ class Matmul(Kernel):
     fixed_bounds: bool = False
     bits: int = 8  # with 7, there are pair sums: see `pairing`
     outliers: int = 0
+    experts: int = 0  # whose weights and columns are stacked
+
+    @property
+    def stacking(self) -> str:
+        """How the name of its weights' layout begins."""
+        return f"{self.experts} " * bool(self.experts) + "gated " * self.gated
 
     @property
     def quantized(self) -> bool:
@@ -80,6 +86,17 @@ class Layout(Kernel):
     Writes spans [batch, (first token, real tokens, all tokens)], places [tokens, (row, position)], and slots
     [batch, length], which hold each position's token or -1.
     """
+
+
+@dataclass(frozen=True)
+class Routes(Kernel):
+    """Sorts [tokens, k] choices by expert. Its size is the count of tokens.
+
+    Writes where each expert's rows start and the last one's end, then places and slots as `Layout` does.
+    """
+
+    experts: int
+    k: int
 
 
 @dataclass(frozen=True, repr=False)

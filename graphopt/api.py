@@ -1,6 +1,7 @@
 """`optimize` and `trace`: from a PyTorch model to a compiled one."""
 
 import itertools
+import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -56,6 +57,7 @@ def optimize(
     context.seven_bits_are_faster = backends[0].seven_bits_are_faster
     progress("running the original")
     judge = Judge.of_original(original, signature, graph, judging, context.real_positions, output_kinds, metric)
+    context.kinds = judge.kinds
     building = Building(graph, signature, context, judge, max_drop, files, threads, progress)
     recipe: Recipe = ()
     for step in asked:
@@ -78,6 +80,7 @@ def optimize(
         speed=speed,
         original_bytes=sum(x.nbytes for x in (*model.parameters(), *model.buffers())),
         bytes=sum(x.nbytes for x in {node.tensor for node in best.graph.find("constant")}),
+        views=building.views(best.recipe, chosen),
     )
     fast.files |= {"report.json": to_bytes(report.to_json()), "recipe.json": to_bytes(report.recipe)}
     fast.evidence = Evidence(judge, job.samples)
@@ -120,8 +123,10 @@ def _trace(model: torch.nn.Module, calls: Any, max_length: int | None, progress:
     checked = (samples.checked(sample, original, captured.signature) for sample in itertools.chain(first, rest))
     drawn = samples.draw(checked, captured.graph, captured.signature)
     progress("rewriting")
-    context = Context(drawn.judging[0], drawn.fitting)
-    return _Traced(original, captured.signature, apply_exact(captured.graph, context), context, drawn.judging)
+    batch = statistics.mean(samples.rows_in(captured.graph, original.tensors(sample)) for sample in first)
+    context = Context(drawn.judging[0], drawn.fitting, batch=batch, unread=drawn.rest)
+    context.original = apply_exact(captured.graph, context)
+    return _Traced(original, captured.signature, context.original, context, drawn.judging)
 
 
 def _check_options(max_drop: float | None, metric: Metric | None) -> None:

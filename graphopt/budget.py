@@ -1,6 +1,7 @@
 """Holds the quality budget: over it, lossy passes step back, their most harmful layers first."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from graphopt.ir import Graph
@@ -10,6 +11,8 @@ from graphopt.runtime.model import Model
 
 Recipe = tuple[Pass, ...]
 _MARGIN = 0.8  # the best of many tries on one set looks better than it is, so a chosen one must clear the budget
+_METRIC_MARGIN = 0.5  # restructured layers change many answers both ways, so their score on one set is noisy
+_FORMATS_SHARE = 0.5  # of the budget, where layers are restructured too
 
 
 class Candidate(NamedTuple):
@@ -19,39 +22,65 @@ class Candidate(NamedTuple):
     quality: Quality
     seconds: float | None  # None if `model` only stands in for one that this machine cannot run
 
-    def holds(self, max_drop: float) -> bool:
-        """A part of the budget is held without labels, as a metric is too coarse to show so small a loss."""
-        share = min(step.budget_share for step in self.recipe)
-        return self.quality.drop <= max_drop and (share == 1 or self.quality.label_free_drop <= share * max_drop)
 
+@dataclass(frozen=True)
+class Budget:
+    max_drop: float | None
+    attempt: Callable[[Recipe], Candidate]
+    retreats: Callable[[Recipe, int], Sequence[Pass]]
 
-def within_budget(
-    recipe: Recipe,
-    max_drop: float | None,
-    attempt: Callable[[Recipe], Candidate],
-    retreats: Callable[[Recipe, int], Sequence[Pass]],
-) -> Candidate:
-    """The first candidate that holds. If none does, the most careful."""
-    best = attempt(recipe)
-    for position in reversed(range(len(recipe))):
-        if max_drop is None or best.holds(max_drop):
-            break
-        recipes = [
-            (*best.recipe[:position], step, *best.recipe[position + 1 :]) for step in retreats(best.recipe, position)
-        ]
-        best = _least_retreat(recipes, max_drop * _MARGIN, attempt) if recipes else best
-    return best
+    def best(self, recipe: Recipe) -> Candidate:
+        """The first candidate that holds. If none does, the most careful.
 
+        Number formats are settled first, on the model's own layers. Otherwise they would be blamed for the far larger
+        loss of restructured ones.
+        """
+        if (max_drop := self.max_drop) is None:
+            return self.attempt(recipe)
+        ladders = {n: found for n, x in enumerate(recipe) if not x.after_fusion and (found := self.retreats(recipe, n))}
+        undone = tuple(ladders[n][-1] if n in ladders else step for n, step in enumerate(recipe))
+        best = self._formats(undone, max_drop, _FORMATS_SHARE if ladders else 1)
+        if not ladders:
+            return best
+        best = self.attempt(tuple(recipe[n] if n in ladders else step for n, step in enumerate(best.recipe)))
+        allowed = max_drop * (_METRIC_MARGIN if best.quality.metric else _MARGIN)
+        for position in reversed(ladders):
+            if best.quality.drop > allowed:
+                best = self._bisect(self._careful(best.recipe, position), lambda x: x.quality.drop <= allowed)
+        return best
 
-def _least_retreat(recipes: list[Recipe], max_drop: float, attempt: Callable[[Recipe], Candidate]) -> Candidate:
-    """A few layers mostly do the harm, so the search doubles from the start and then halves."""
-    failed, held = -1, 0
-    while not (best := attempt(recipes[held])).holds(max_drop) and held < len(recipes) - 1:
-        failed, held = held, min(2 * held + 1, len(recipes) - 1)
-    while best.holds(max_drop) and held - failed > 1:
-        middle = (failed + held) // 2
-        if (candidate := attempt(recipes[middle])).holds(max_drop):
-            best, held = candidate, middle
-        else:
-            failed = middle
-    return best
+    def _formats(self, recipe: Recipe, max_drop: float, share: float) -> Candidate:
+        def holds(candidate: Candidate, margin: float = _MARGIN) -> bool:
+            """A part of the budget is held without labels, as a metric is too coarse to show so small a loss."""
+            cheap, quality = min(step.budget_share for step in candidate.recipe), candidate.quality
+            is_cheap = cheap == 1 or quality.label_free_drop <= cheap * max_drop * margin
+            return quality.drop <= share * max_drop * margin and is_cheap
+
+        best = self.attempt(recipe)
+        for position in reversed([n for n, step in enumerate(recipe) if step.after_fusion]):
+            if not holds(best, 1) and (recipes := self._careful(best.recipe, position)):
+                best = self._gallop(recipes, holds)
+        return best
+
+    def _careful(self, recipe: Recipe, position: int) -> list[Recipe]:
+        return [(*recipe[:position], step, *recipe[position + 1 :]) for step in self.retreats(recipe, position)]
+
+    def _gallop(self, recipes: list[Recipe], holds: Callable[[Candidate], bool]) -> Candidate:
+        """A few layers mostly do the harm, so the search doubles from the start and then halves."""
+        failed, held = -1, 0
+        while not holds(best := self.attempt(recipes[held])) and held < len(recipes) - 1:
+            failed, held = held, min(2 * held + 1, len(recipes) - 1)
+        return self._bisect(recipes[failed + 1 : held + 1], holds, best) if holds(best) else best
+
+    def _bisect(
+        self, recipes: list[Recipe], holds: Callable[[Candidate], bool], last: Candidate | None = None
+    ) -> Candidate:
+        """The first that holds, or the last."""
+        failed, held = -1, len(recipes) - 1
+        while held - failed > 1:
+            middle = (failed + held) // 2
+            if holds(candidate := self.attempt(recipes[middle])):
+                last, held = candidate, middle
+            else:
+                failed = middle
+        return last or self.attempt(recipes[-1])

@@ -3,11 +3,12 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from graphopt.assets import to_bytes
 from graphopt.backends.base import Backend, Job
-from graphopt.budget import Candidate, Recipe, within_budget
+from graphopt.budget import Budget, Candidate, Recipe
 from graphopt.errors import GraphError, GraphoptError, QualityError
 from graphopt.ir import Graph
 from graphopt.ir.serial import Constants, to_json
@@ -66,8 +67,18 @@ class Building:
         )
         return (backends[1], second) if theirs < _CLEARLY * ours else (backends[0], first)
 
+    def views(self, recipe: Recipe, backend: Backend) -> dict[str, dict[str, Any]]:
+        views = {}
+        for position, step in enumerate(recipe):
+            if view := step.view(self.graph_after(recipe[:position]), self.context):
+                views[step.name] = view
+                if control := step.control():
+                    quality = self._attempt(backend, (*recipe[:position], control, *recipe[position + 1 :])).quality
+                    view["control"] = asdict(quality)
+        return views
+
     def _best(self, recipe: Recipe, backend: Backend) -> Candidate:
-        best = within_budget(recipe, self.max_drop, functools.partial(self._attempt, backend), self._retreats)
+        best = Budget(self.max_drop, functools.partial(self._attempt, backend), self._retreats).best(recipe)
         quality = best.quality
         if self._is_exact(best.graph):
             if not quality.is_exact:
@@ -88,4 +99,7 @@ class Building:
         return Candidate(steps, job.graph, model, quality, None if stand_in else self.judge.seconds)
 
     def _retreats(self, steps: Recipe, position: int) -> Sequence[Pass]:
-        return steps[position].retreats(self.graph_after(steps[:position]), self.context)
+        step, before = steps[position], steps[:position]
+        return self.context.once(
+            ("retreats", before, step), lambda: step.retreats(self.graph_after(before), self.context)
+        )

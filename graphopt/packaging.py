@@ -68,8 +68,12 @@ def _text(content: str) -> Callable[[], BinaryIO]:
 def _shipped(saved: Folder, where: str, package: str) -> Files:
     """The folder, and the runtime under the name `package`, where it cannot meet an installed graphopt."""
     home = Path(graphopt.__file__).parent
-    sources = [home / "errors.py", home / "report.py", *sorted((home / "runtime").rglob("*.py"))]
-    rename = partial(re.sub, r"\bgraphopt(?=\.(errors|report|runtime)\b)", package)
+    sources = [
+        home / "errors.py",
+        home / "report.py",
+        *sorted([*home.glob("runtime/**/*.py"), *home.glob("views/*.py")]),
+    ]
+    rename = partial(re.sub, r"\bgraphopt(?=\.(errors|report|runtime|views)\b)", package)
     return {
         f"{where}/_graphopt/__init__.py": _text(""),
         **{f"{where}/_graphopt/{path.relative_to(home)}": _text(rename(path.read_text())) for path in sources},

@@ -38,7 +38,7 @@ class Judge:
         real: Sequence[Mapping[int, Tensor]],
         kinds: Sequence[str],
     ) -> None:
-        self.samples, self._answers, self._real, self._kinds = samples, answers, real, kinds
+        self.samples, self._answers, self._real, self.kinds = samples, answers, real, list(kinds)
         self._names = list(outputs.names(signature.structure))
         self._calls = [signature.check(sample) for sample in samples]
         self.original_seconds = self.seconds = self._score = math.nan
@@ -80,13 +80,13 @@ class Judge:
         results = [model.runner.run(*call) for call in self._calls]
         self.seconds = time.perf_counter() - start
         for found, answers, real in zip(results, self._answers, self._real):
-            for number, (kind, total) in enumerate(zip(self._kinds, totals)):
+            for number, (kind, total) in enumerate(zip(self.kinds, totals)):
                 mask = real.get(number, torch.tensor(True)).expand(answers[number].shape)
                 result = torch.from_numpy(found[number])
                 if result.shape != mask.shape:  # a size that depends on the data has changed
                     result = torch.full(mask.shape, math.nan)
                 total.update(_MEASURES[kind][0](result, answers[number], mask))
-        measures = {name: _MEASURES[kind][1](total) for name, kind, total in zip(self._names, self._kinds, totals)}
+        measures = {name: _MEASURES[kind][1](total) for name, kind, total in zip(self._names, self.kinds, totals)}
         drops = [value for measure in measures.values() for value in measure.values()]
         scores = [self._score, _call_metric(self._metric, model)] if self._metric else None
         drops = [(scores[0] - scores[1]) / abs(scores[0])] if scores else drops

@@ -1,7 +1,9 @@
 """What a build did and what it measured. A report holds no sample."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
+
+from graphopt.views import view_rows
 
 _EXACT_DROP = 1e-5
 
@@ -60,6 +62,7 @@ class Report:
     speed: Speed | None  # None if the machine that built the model cannot run it
     original_bytes: int
     bytes: int
+    views: dict[str, dict[str, Any]] = field(default_factory=dict)  # by pass: see `graphopt.views`
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -76,7 +79,8 @@ class Report:
             ("size", f"{self.bytes / 1e6:.1f} MB of weights, from {self.original_bytes / 1e6:.1f} MB"),
             ("quality", str(quality)),
         ]
-        return table(rows + layer_rows(self.layers, self.notes))
+        shown = [row for name, view in self.views.items() for row in view_rows(name, view)]
+        return table(rows + layer_rows(self.layers, self.notes) + shown)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ MULTIPLICATIONS = 6e11
 OUTPUT_VALUES = 1e8
 MOST_CALLS = 400
 FEWEST_CALLS = 6
+_MOST_READ = 100_000  # calls of a list
 PIECES = 24  # a large batch is cut up, so that no call takes more than this share of the work
 
 
@@ -28,6 +29,7 @@ PIECES = 24  # a large batch is cut up, so that no call takes more than this sha
 class Samples:
     fitting: list[Inputs]
     judging: list[Inputs]
+    rest: Iterator[Inputs]  # not read yet
 
 
 def stream(samples: Any) -> Iterator[Any]:
@@ -37,8 +39,16 @@ def stream(samples: Any) -> Iterator[Any]:
     if isinstance(samples, str) or not isinstance(samples, Iterable):
         raise InputError(f"samples must be an iterable of calls to the model, not {type(samples).__name__}")
     if isinstance(samples, Sequence):
-        return (samples[i] for i in random.Random(0).sample(range(len(samples)), min(len(samples), MOST_CALLS)))
+        return map(samples.__getitem__, _shuffled(len(samples)))
     return iter(samples)
+
+
+def _shuffled(count: int) -> Iterator[int]:
+    """The order past the first few is worked out only if a pass reads that far."""
+    order = random.Random(0)
+    yield from (first := order.sample(range(count), min(count, MOST_CALLS)))
+    taken = set(first)
+    yield from (number for number in order.sample(range(count), min(count, _MOST_READ)) if number not in taken)
 
 
 def draw(samples: Iterable[Inputs], graph: Graph, signature: Signature) -> Samples:
@@ -51,7 +61,7 @@ def draw(samples: Iterable[Inputs], graph: Graph, signature: Signature) -> Sampl
             break
     if len(taken) == 1:
         taken = list(_pieces(taken[0], graph, signature, fewest=2))
-    return Samples(taken[1::3], [piece for number, piece in enumerate(taken) if number % 3 != 1])
+    return Samples(taken[1::3], [piece for number, piece in enumerate(taken) if number % 3 != 1], pieces)
 
 
 def checked(sample: Any, original: Original, signature: Signature) -> Inputs:
@@ -60,6 +70,10 @@ def checked(sample: Any, original: Original, signature: Signature) -> Inputs:
     except InputError as error:
         raise InputError(f"a sample does not fit the model: {error}") from error
     return original.tensors(sample) | {name: torch.tensor(array) for name, array in arrays.items()}
+
+
+def rows_in(graph: Graph, inputs: Inputs) -> int:
+    return bind(graph, inputs)[1].get(symbol("batch"), 1)
 
 
 def sizes_of(graph: Graph, inputs: Inputs) -> dict[Size, int]:
@@ -73,6 +87,9 @@ def sizes_of(graph: Graph, inputs: Inputs) -> dict[Size, int]:
 def multiplications(graph: Graph, sizes: Mapping[Size, int]) -> dict[Node, int]:
     depths = {node: node.args[0].shape[-1] for node in graph.find("matmul", "linear")}
     depths |= {node: node.args[1].shape[0] + node.args[3].shape[1] for node in graph.find("ffn")}
+    for node in graph.find("experts"):
+        up, down, choices = node.args[1:6:2]
+        depths[node] = (up.shape[0] // node.attrs["count"] + down.shape[1]) * choices.shape[-1]
     depths |= {node: 2 * (node.args[5] or node.args[1]).shape[1] for node in graph.find("attention")}
     return {node: compute(product(node.shape), sizes) * compute(depth, sizes) for node, depth in depths.items()}
 
@@ -91,7 +108,7 @@ def _pieces(inputs: Inputs, graph: Graph, signature: Signature, fewest: int = 1)
     if not axes or signature.conditions or signature.limits["batch"][0] > 1:
         yield inputs
         return
-    rows = bind(graph, inputs)[1][symbol("batch")]
+    rows = rows_in(graph, inputs)
     axes |= {name: 0 for name, x in inputs.items() if name in signature.ignored and x.shape[:1] == (rows,)}
     count = min(rows, max(fewest, round(_cost(graph, inputs) * PIECES)))
     for part in range(count):

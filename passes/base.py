@@ -1,7 +1,8 @@
 """What a pass is, and what it may know besides the graph."""
 
+import itertools
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar, TypeVar
 
@@ -19,6 +20,10 @@ class Context:
     notes: list[str] = field(default_factory=list)  # what was left alone, and why
     real_positions: dict[int, Node] = field(default_factory=dict)  # for each output that has padding, where it has none
     seven_bits_are_faster: Callable[[], bool] = lambda: False  # on the target
+    original: Graph | None = None  # before any lossy pass
+    kinds: list[str] = field(default_factory=list)  # of the outputs, as the budget measures them
+    batch: float = 1  # the rows in a usual call, before large ones were cut up
+    unread: Iterator[dict[str, Tensor]] = field(default_factory=lambda: iter(()))  # the rest of the user's samples
     _done: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, work: Callable[[], Result]) -> Result:
@@ -26,6 +31,11 @@ class Context:
         if key not in self._done:
             self._done[key] = work()
         return self._done[key]
+
+    def plenty(self) -> Iterator[dict[str, Tensor]]:
+        """Every sample that does not judge, for passes that need many. They are read only as far as they are taken."""
+        self.unread, again = itertools.tee(self.unread)
+        return itertools.chain(self.samples, again)
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -38,6 +48,7 @@ class Pass:
 
     after_fusion: ClassVar[bool] = False  # if not, the pass sees whole feed-forward layers
     needs: ClassVar[str] = "nothing matches it"  # why it might change nothing
+    needs_own_samples: ClassVar[bool] = False  # it learns from them, so text from elsewhere will not do
 
     def apply(self, graph: Graph, context: Context) -> Graph:
         raise NotImplementedError
@@ -54,6 +65,14 @@ class Pass:
     def retreats(self, graph: Graph, context: Context) -> Sequence["Pass"]:
         """Ever more careful versions of a lossy pass, for when it breaks the budget. The last changes nothing."""
         return ()
+
+    def view(self, graph: Graph, context: Context) -> dict[str, Any] | None:
+        """JSON for `Report.views`, given the graph before the pass. It must hold nothing of the samples."""
+        return None
+
+    def control(self) -> "Pass | None":
+        """A plainer pass that saves as much. Its quality is measured too, and added to the view as "control"."""
+        return None
 
     @property
     def name(self) -> str:

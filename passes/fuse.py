@@ -1,12 +1,12 @@
 """What follows a linear is done before its result leaves the registers.
 
 ffn(x) -> linear(linear(x, activation))          act(linear(x)) -> linear(x, activation)
-linear(x) + y -> linear(x, residual=y)
+linear(x) + y -> linear(x, residual=y)          experts(x) -> combine(linear(linear(dispatch(x))))
 """
 
 from dataclasses import dataclass
 
-from graphopt.ir import Graph, Node, build
+from graphopt.ir import Graph, Node, build, routing
 from graphopt.ir.build import is_op
 from graphopt.ir.ops import ACTIVATIONS
 from graphopt.passes.base import Context, Pass
@@ -21,6 +21,8 @@ class Fuse(Pass):
 
 
 def _open_ffn(node: Node) -> Node | None:
+    if node.op == "experts":
+        return routing.opened(node)
     if node.op != "ffn":
         return None
     up, _, down = node.origin.partition(" > ")

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from graphopt.errors import OptionError, QualityError
-from graphopt.ir import Graph, Node
-from graphopt.ir.build import constant, elementwise, linear
+from graphopt.ir import Graph, Node, routing
+from graphopt.ir.build import constant, elementwise, linear, loads_of
 from graphopt.ir.ops import VIEWS
 from graphopt.ir.sizes import product
 from graphopt.passes.base import Context, Pass
@@ -110,7 +110,7 @@ class Int8(Pass):
         }
 
     def _linear(self, node: Node, bits: int, graph: Graph, context: Context) -> Node:
-        x, weight, bias, residual = node.args
+        x, weight, bias, *rest = node.args
         seen = observe(graph, context).get(x) if self.smoothing != 0 or self.ranges == "fixed" else None
         if self.ranges == "fixed" and not seen:
             raise OptionError("fixed ranges need samples to fit to, besides those that judge: give two rows or more")
@@ -129,13 +129,13 @@ class Int8(Pass):
                     (*x.shape[:-1], count),
                     x.dtype,
                 )
-                bias = linear(outliers, constant(weight.tensor[:, smoothing.outliers]), bias)
+                bias = linear(outliers, constant(weight.tensor[:, smoothing.outliers]), bias, loads=loads_of(node))
             x = elementwise("add", elementwise("mul", x, constant(smoothing.factor)), constant(smoothing.offset))
         bounds = constant(_fixed(seen, smoothing)) if seen and self.ranges == "fixed" else None
         bounds = bounds or Node("minmax", (x,), (*x.shape[:-1], 2), x.dtype)
         codes = Node("quantize", (x, bounds), x.shape, torch.uint8, {"bits": bits})
         rounded = Node("dequantize", (codes, bounds), x.shape, x.dtype, {"bits": bits})
-        return node.but(args=(rounded, _weight(weight, bits, context, seen, smoothing), bias, residual))
+        return node.but(args=(rounded, _weight(weight, bits, context, seen, smoothing), bias, *rest))
 
 
 def _matching(patterns: tuple[str, ...], every: dict[str, Node]) -> set[Node]:
@@ -149,8 +149,8 @@ def _matching(patterns: tuple[str, ...], every: dict[str, Node]) -> set[Node]:
 
 def layers(graph: Graph) -> dict[str, Node]:
     """The nodes that int8 can change, each under a name of its own."""
-    found, counts = {}, Counter[str]()
-    for node in filter(_can_change, graph.nodes):
+    found, counts, routers = {}, Counter[str](), routing.routers(graph)
+    for node in (node for node in graph.nodes if _can_change(node) and node not in routers):
         counts[node.origin] += 1
         found[node.origin + (f"#{counts[node.origin]}" if counts[node.origin] > 1 else "")] = node
     return found

@@ -11,6 +11,7 @@ from graphopt.ir.interpreter import bind
 from graphopt.passes.absorb import Absorb
 from graphopt.passes.attention import Attention
 from graphopt.passes.base import Context, Pass
+from graphopt.passes.distillation import Distil
 from graphopt.passes.feed_forward import FeedForward
 from graphopt.passes.idioms import Idioms
 from graphopt.passes.int8 import Int8
@@ -25,7 +26,10 @@ from graphopt.passes.simplify import Simplify
 _RECOGNISE = Simplify(), Idioms(), Absorb(), Rotary(), Attention(), Simplify(), Masks()
 _SKIP_WORK = Packing(), Simplify(), RowSelection(), SinkPermutes(), Simplify()
 _EXACT = (*_RECOGNISE, *_SKIP_WORK, Absorb(), FeedForward(), MergeProjections(), Simplify())
-LOSSY: dict[str, type[Pass]] = {"int8": Int8}
+LOSSY: dict[str, type[Pass]] = {
+    "distil": Distil,
+    "int8": Int8,
+}
 
 
 def apply_all(passes: Iterable[Pass], graph: Graph, context: Context) -> Graph:

@@ -96,10 +96,14 @@ class Grid:
             return self._tokens(build.embedding(node.args[0], ids), node, spots)
         if node.op in ("linear", "ffn", "norm") and lead is node.args[0]:
             return self._local(node, packed, spots, node.rank - 1, node.operands[:1])
+        if node.op == "experts" and lead is node.args[0]:
+            return self._local(node, packed, spots, node.rank - 1, (lead, *filter(None, node.args[5:])))
+        if node.op == "gather" and node.args[1] == node.rank - 1 and len({x.shape[:-1] for x in node.operands}) == 1:
+            return self._local(node, packed, spots, node.rank - 1, node.operands)
         if node.op in ELEMENTWISE or node.op in ("expand", "rotary"):
             spots = [(axis + node.rank - lead.rank, inner) for axis, inner in spots]
             return self._local(node, packed, spots, node.rank - 1 if node.op == "rotary" else None, node.operands)
-        if node.op in REDUCTIONS or node.op in ("slice", "cat", "softmax", "cumsum"):
+        if node.op in REDUCTIONS or node.op in ("slice", "cat", "softmax", "cumsum", "top_k"):
             return self._local(node, packed, spots, node.attrs["dim"], node.operands)
         return None
 
@@ -133,4 +137,7 @@ class Grid:
         if node.op == "expand":
             return self._tokens(expand(operands[data[0]], shape), node, spots)
         attrs = {**node.attrs, "dim": kept.index(dim) + 1} if dim is not None and "dim" in node.attrs else node.attrs
-        return self._tokens(node.with_operands(lambda x: operands.get(x, x)).but(shape=shape, attrs=attrs), node, spots)
+        local = node.with_operands(lambda x: operands.get(x, x)).but(shape=shape, attrs=attrs)
+        if node.op == "gather":
+            local = local.but(args=(local.args[0], len(kept), local.args[2]))
+        return self._tokens(local, node, spots)

@@ -44,8 +44,9 @@ def test_a_folder_round_trips_whole(classifier, saved, tmp_path, batch):
 
 
 @pytest.mark.skipif("avx2" not in processor.family(), reason="the folder holds x86-64 kernels")
-def test_a_folder_of_format_1_opens_whole(tmp_path):
-    old = graphopt.load(Path(__file__).parent / "folders" / "format-1")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_folder_of_an_earlier_format_opens_whole(version, tmp_path):
+    old = graphopt.load(Path(__file__).parent / "folders" / f"format-{version}")
     old.save(tmp_path)
     batch, wanted = tokens([5, 2]), torch.tensor([[0.4536, -0.9220, -0.4578], [0.5650, -0.0179, 0.5866]])
     for model in old, graphopt.load(tmp_path):

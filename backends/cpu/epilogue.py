@@ -21,7 +21,9 @@ class Epilogue:
         self.column_pairs = run.pointer(torch.int32) if spec.bits == 7 else None
         self.outliers = run.pointer(torch.float32) if spec.outliers else None
         self.residual = run.pointer(spec.residual.dtype) if spec.residual else None
+        self.starts = run.pointer(torch.int32) if spec.experts else None
         self.y = run.pointer(spec.dtype)
+        self.first_column: Expr = 0  # of the expert at hand
 
     def fetch(self, row: Expr, column: Expr, width: int) -> None:
         """Asks for the memory that `emit` will touch, which another core may have written last."""
@@ -35,7 +37,7 @@ class Epilogue:
         """Part of one row, as one long vector: its registers take each op in turn, which hides their latency."""
         spec = self.spec
         y, *gated = (
-            self._value(part.load(0, width), row, column + half * spec.width, width, row_pairs)
+            self._value(part.load(0, width), row, self.first_column + column + half * spec.width, width, row_pairs)
             for half, part in enumerate(sums)
         )
         if spec.activation and spec.dtype == torch.bfloat16:
@@ -52,7 +54,7 @@ class Epilogue:
         """Sums as the real numbers that they stand for, with the bias."""
         spec = self.spec
         bias, *factors = (
-            self.columns.load(column + n * spec.width * (1 + spec.gated), width)
+            self.columns.load(column + n * spec.width * (1 + spec.gated) * (spec.experts or 1), width)
             for n in range(3 + spec.outliers if self.bounds else 1)
         )
         if not self.bounds:

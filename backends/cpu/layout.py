@@ -1,9 +1,10 @@
-"""Numbers the tokens that are not padding."""
+"""The kernels that number rows: the tokens that are not padding, and the tokens' choices by expert."""
 
 import torch
 
 from graphopt.backends.cpu.call import Call
-from graphopt.backends.script import Variable, equal, let, loop, when
+from graphopt.backends.script import Expr, Variable, equal, least, let, loop, most, when
+from graphopt.backends.steps import Routes
 from graphopt.ir.ops import QUERY_ONLY, REAL
 
 
@@ -23,3 +24,29 @@ def emit_layout(run: Call) -> None:
                     count.value += 1
             spans[3 * row + field] = count.value - first
     run.set_size(count.value)
+
+
+def emit_routes(spec: Routes, run: Call) -> None:
+    """A counting sort."""
+    choices = run.pointer(torch.int64)
+    starts, places, slots = (run.pointer(torch.int32) for _ in range(3))
+    tokens, nexts = run.size(), run.scratch(torch.int32, spec.experts)
+
+    def choice(cell: Expr) -> Expr:
+        return let(most(least(choices[cell], spec.experts - 1), 0))
+
+    for expert in loop(spec.experts):
+        nexts[expert] = 0
+    for cell in loop(tokens * spec.k):
+        nexts[expert := choice(cell)] += 1
+        with when(~equal(expert, choices[cell])):
+            run.report_fault()
+    starts[0] = 0
+    for expert in loop(spec.experts):
+        starts[expert + 1] = starts[expert] + nexts[expert]
+        nexts[expert] = starts[expert]
+    for token in loop(tokens):
+        for rank in loop(spec.k):
+            expert = choice(token * spec.k + rank)
+            slots[token * spec.k + rank] = row = let(nexts[expert])
+            places[2 * row], places[2 * row + 1], nexts[expert] = token, rank, row + 1

@@ -17,11 +17,11 @@ from graphopt.backends.cpu.attention import AttentionKernel
 from graphopt.backends.cpu.call import Call, kernel
 from graphopt.backends.cpu.driver import driver_functions
 from graphopt.backends.cpu.isa import Isa, Tile
-from graphopt.backends.cpu.layout import emit_layout
+from graphopt.backends.cpu.layout import emit_layout, emit_routes
 from graphopt.backends.cpu.matmul import MatmulKernel, products_used
 from graphopt.backends.cpu.rows import RowsKernel
 from graphopt.backends.script import Function
-from graphopt.backends.steps import Attention, Kernel, Matmul, Rows
+from graphopt.backends.steps import Attention, Kernel, Matmul, Routes, Rows
 from graphopt.errors import BuildError
 
 
@@ -53,6 +53,8 @@ def kernel_functions(isa: Isa, spec: Kernel, tile: Tile) -> list[Function]:
                 AttentionKernel(spec, run).emit()
             case Rows():
                 RowsKernel(spec, run).emit()
+            case Routes():
+                emit_routes(spec, run)
             case _:
                 emit_layout(run)
 

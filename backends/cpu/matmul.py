@@ -86,11 +86,27 @@ class MatmulKernel:
             self.row_pairs = run.scratch(torch.int32, _MOST_ROWS)
 
     def emit(self) -> None:
+        """Threads share rows and not experts, so the work is even however the loads differ."""
+        spec, run, starts, stack = self.spec, self.run, self.epilogue.starts, self.weights
+        if not starts:
+            self._multiply(run.start, run.stop)
+            return
+        for expert in loop(spec.experts):
+            start, stop = (
+                let(most(integer(starts[expert]), run.start)),
+                let(least(integer(starts[expert + 1]), run.stop)),
+            )
+            with when(start < stop):
+                self.weights = stack + expert * ((1 + spec.gated) * self.panels * self.panel_bytes // 4)
+                self.epilogue.first_column = let(expert * ((1 + spec.gated) * spec.width))
+                self._multiply(start, stop)
+
+    def _multiply(self, first_row: Expr, end_row: Expr) -> None:
         run, whole = self.run, self.spec.width // self.span
         first, last = share(0, divide_up(self.spec.width, self.span), run.part, run.parts)
-        groups = let(divide_up(run.stop - run.start, _MOST_ROWS))
+        groups = let(divide_up(end_row - first_row, _MOST_ROWS))
         for group in loop(groups):
-            start, stop = share(run.start, run.stop, group, groups)
+            start, stop = share(first_row, end_row, group, groups)
             x = self._paired_rows(start, stop) if self.tile.paired else self._rows(start)
             if whole:
                 for block in loop(first, least(last, whole)):

@@ -162,10 +162,22 @@ def along_last(op: str, x: Node, dim: int) -> Node:
     return swap(Node(op, (x,), x.shape, x.dtype, {"dim": x.rank - 1}), dim, -1)
 
 
-def linear(x: Node, weight: Node, bias: Node | None, activation: str | None = None, gated: bool = False) -> Node:
-    width = weight.shape[0] // 2 if gated else weight.shape[0]
+def linear(
+    x: Node,
+    weight: Node,
+    bias: Node | None,
+    activation: str | None = None,
+    gated: bool = False,
+    loads: Node | None = None,
+) -> Node:
+    width = weight.shape[0] // (1 + gated) // (loads.shape[0] if loads else 1)
     attrs = {"activation": activation, "gated": gated} if activation else {}
-    return Node("linear", (x, weight, bias, None), (*x.shape[:-1], width), x.dtype, attrs)
+    return Node("linear", (x, weight, bias, None, *([loads] if loads else [])), (*x.shape[:-1], width), x.dtype, attrs)
+
+
+def loads_of(linear: Node) -> Node | None:
+    """The rows that each expert takes, if the linear's weights are a stack of experts."""
+    return linear.args[4] if len(linear.args) > 4 else None
 
 
 def matmul(left: Node, right: Node) -> Node:

@@ -33,7 +33,7 @@ ELEMENTWISE = frozenset(
 )
 REDUCTIONS = frozenset({"sum", "mean", "prod", "amax", "amin", "argmax", "argmin"})  # one `dim`, which is kept
 VIEWS = frozenset({"reshape", "permute", "expand", "slice"})
-MATMULS = frozenset({"matmul", "linear", "ffn", "attention"})
+MATMULS = frozenset({"matmul", "linear", "ffn", "experts", "attention"})
 
 # A token layout gives each position of a [batch, length] grid a role. A query-only token is padding that the model
 # reads on purpose (position 0 of a left-padded row): it is computed, but no token attends to it.
@@ -94,11 +94,23 @@ def linear(
     weight: Tensor,
     bias: Tensor | None,
     residual: Tensor | None,
+    loads: Tensor | None = None,
+    *,
     activation: str | None = None,
     gated: bool = False,
 ) -> Tensor:
-    """If gated, the activated first half of the columns multiplies the second half. The bias may differ by row."""
-    y = F.linear(x, weight, bias) if bias is None or bias.ndim == 1 else F.linear(x, weight) + bias
+    """If gated, the activated first half of the columns multiplies the second half. The bias may differ by row.
+
+    With `loads`, the weights are a stack of that many, and each takes the next run of rows: see `routing`.
+    """
+    shared = bias if bias is not None and bias.ndim == 1 else None
+    if loads is None:
+        y = F.linear(x, weight, shared)
+    else:
+        runs = x.tensor_split(len(loads)) if x.is_meta else x.split(loads.tolist())
+        biases = [None] * len(loads) if shared is None else shared.chunk(len(loads))
+        y = torch.cat([*map(F.linear, runs, weight.chunk(len(loads)), biases)])
+    y = y if bias is shared else y + bias
     if activation and gated:
         gate, up = y.chunk(2, -1)
         y = ACTIVATIONS[activation](gate) * up
@@ -111,7 +123,7 @@ def linear(
 def ffn(
     x: Tensor, up: Tensor, up_bias: Tensor | None, down: Tensor, down_bias: Tensor | None, activation: str, gated: bool
 ) -> Tensor:
-    return F.linear(linear(x, up, up_bias, None, activation, gated), down, down_bias)
+    return F.linear(linear(x, up, up_bias, None, activation=activation, gated=gated), down, down_bias)
 
 
 @define

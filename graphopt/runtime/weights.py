@@ -1,7 +1,7 @@
 """Weights in memory, laid out for the kernels. A folder holds them plain, so that it does not depend on a layout.
 
 `panels` holds a matrix [columns, depth] as [columns / 16, depth in 32-bit words, 16], padded with zeros.
-`gated panels` does so for each half of the columns.
+`gated panels` does so for each half of the columns, and `8 panels` or `8 gated panels` for each of eight experts.
 """
 
 import math
@@ -13,7 +13,6 @@ import numpy as np
 from graphopt.runtime.memory import address, allocate, rounded
 
 PANEL = 16
-_HALVES = {"panels": 1, "gated panels": 2}
 
 
 class Kind(NamedTuple):
@@ -48,17 +47,24 @@ class Weights:
     def plain(self, name: str) -> np.ndarray:
         """A copy of the tensor as the graph has it."""
         shape, dtype = kind = self.kinds[name]
-        layout = next(layout for layout in ("plain", *_HALVES) if (name, layout) in self._held)
+        layout = min((layout for held, layout in self._held if held == name), key="plain".__ne__)
         if layout == "plain":
             return self._held[name, layout].view(dtype).reshape(shape).copy()
-        halves, _, words, _ = grid = _grid(kind, layout)
-        rows = self._held[name, layout].view(np.int32).reshape(grid).swapaxes(2, 3).copy().reshape(halves, -1, words)
-        return np.ascontiguousarray(rows.view(dtype)[:, : shape[0] // halves, : shape[1]]).reshape(shape)
+        parts, _, words, _ = grid = _grid(kind, layout)
+        rows = self._held[name, layout].view(np.int32).reshape(grid).swapaxes(2, 3).copy().reshape(parts, -1, words)
+        return np.ascontiguousarray(rows.view(dtype)[:, : shape[0] // parts, : shape[1]]).reshape(shape)
+
+
+def stacking(layout: str) -> tuple[int, int, list[str]]:
+    """The experts and the halves that a layout's name begins with, and its other words."""
+    words = layout.split()
+    experts = int(words.pop(0)) if words[0].isdigit() else 1
+    return experts, 1 + ("gated" in words), [word for word in words if word != "gated"]
 
 
 def _grid(kind: Kind, layout: str) -> tuple[int, int, int, int]:
-    halves = _HALVES[layout]
-    return halves, -(-kind.shape[0] // halves // PANEL), -(-kind.shape[1] * kind.dtype.itemsize // 4), PANEL
+    parts = math.prod(stacking(layout)[:2])
+    return parts, -(-kind.shape[0] // parts // PANEL), -(-kind.shape[1] * kind.dtype.itemsize // 4), PANEL
 
 
 def _bytes(kind: Kind, layout: str) -> int:
@@ -69,8 +75,8 @@ def _arrange(array: np.ndarray, layout: str, memory: np.ndarray) -> None:
     if layout == "plain":
         memory.view(array.dtype)[:] = array.ravel()
         return
-    halves, panels, words, _ = grid = _grid(Kind(array.shape, array.dtype), layout)
-    rows = array.reshape(halves, -1, array.shape[1])
+    parts, panels, words, _ = grid = _grid(Kind(array.shape, array.dtype), layout)
+    rows = array.reshape(parts, -1, array.shape[1])
     padding = (0, 0), (0, panels * PANEL - rows.shape[1]), (0, words * 4 // array.itemsize - rows.shape[2])
     rows = np.pad(rows, padding) if np.any(padding) else rows
-    memory.view(np.int32).reshape(grid)[:] = rows.view(np.int32).reshape(halves, panels, PANEL, words).swapaxes(2, 3)
+    memory.view(np.int32).reshape(grid)[:] = rows.view(np.int32).reshape(parts, panels, PANEL, words).swapaxes(2, 3)

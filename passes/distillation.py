@@ -1,0 +1,153 @@
+"""Distillation: a changed graph is trained to give what the original gives. No labels are needed.
+
+The loss is the outputs' distance, as the budget measures it, and the relative error at each norm that both graphs
+have, since a few class scores alone teach little.
+"""
+
+import itertools
+import math
+import random
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from graphopt.errors import OptionError
+from graphopt.ir import Graph, Node, evaluate, run
+from graphopt.ir.interpreter import bind
+from graphopt.ir.trainable import TrainableGraph, weights_of
+from graphopt.passes.base import Context, Pass
+
+Inputs = Mapping[str, Tensor]
+
+_MOST_CALLS = 20_000
+_HELD_CALLS = 4  # decide whether the training helped
+_STEP_ROWS = 512  # small calls add up to a step
+_WARM_UP = 0.1  # of the training
+_MASKED = 1e8
+
+
+@dataclass(frozen=True)
+class Distil(Pass):
+    """Trains the weights that earlier passes made or, if `weights` is "all", every one."""
+
+    seconds: float = 60
+    steps: int | None = None  # in the place of the time limit, so that a build can be repeated
+    rate: float = 0.01  # the largest step, as a share of a weight's usual size
+    weights: str = "new"
+
+    needs = "name it after a pass that changes layers, such as experts; or else training did not help in the time given"
+    needs_own_samples = True
+
+    def __post_init__(self) -> None:
+        for option in ("seconds", "rate", *["steps"] * (self.steps is not None)):
+            if not (isinstance(value := getattr(self, option), int | float) and 0 < value < math.inf):
+                raise OptionError(f"distil's {option} must be a number above 0, not {value!r}")
+        if self.weights not in ("new", "all"):
+            raise OptionError(f"distil's weights are 'new' or 'all', not {self.weights!r}")
+
+    def apply(self, graph: Graph, context: Context) -> Graph:
+        teacher = context.original or graph
+        if graph.outputs == teacher.outputs:
+            return graph
+        old = set(weights_of(teacher)) if self.weights == "new" else set()
+        trained = [node for node in weights_of(graph) if node not in old] or weights_of(graph)
+        return self.train(graph, teacher, trained, context.plenty(), context)
+
+    def train(
+        self, student: Graph, teacher: Graph, trained: Sequence[Node], samples: Iterable[Inputs], context: Context
+    ) -> Graph:
+        """The student as it was, unless training brought it closer on samples that it was not trained on."""
+        started, stream = time.monotonic(), iter(samples)
+        held, first = list(itertools.islice(stream, _HELD_CALLS)), next(stream, None)
+        if first is None:
+            raise OptionError(f"distillation needs more than {3 * _HELD_CALLS} samples; thousands of rows do best")
+        model, loss = TrainableGraph(student, trained, balance=0, jitter=0), _Loss(student, teacher, context)
+
+        @torch.no_grad()
+        def held_loss() -> float:
+            return sum(float(loss(model, sample)[0]) for sample in held)
+
+        before = held_loss()
+        seconds = max(self.seconds - 2 * (time.monotonic() - started), 1e-9)  # the last check takes as long again
+        sizes = [max(float(x.detach().square().mean().sqrt()), 1e-3) for x in model.parameters()]
+        optimizer = torch.optim.Adam([{"params": [x]} for x in model.parameters()], betas=(0.9, 0.98), fused=True)
+        calls, started = _epochs(itertools.chain([first], stream)), time.monotonic()
+        for step in itertools.count():
+            done = (step + 0.5) / self.steps if self.steps else (time.monotonic() - started) / seconds
+            if done >= 1:
+                break
+            for group, size in zip(optimizer.param_groups, sizes):
+                group["lr"] = self.rate * size * min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP))
+            optimizer.zero_grad()
+            rows = 0
+            while rows < _STEP_ROWS:
+                with torch.enable_grad():
+                    value, count = loss(model, next(calls))
+                    value.backward()
+                rows += max(count, _STEP_ROWS // 32)
+            optimizer.step()
+        return model.graph() if held_loss() < before else student
+
+
+def _epochs(samples: Iterable[Inputs]) -> Iterator[Inputs]:
+    seen, order = [], random.Random(0)
+    for sample in itertools.islice(samples, _MOST_CALLS):
+        seen.append(sample)
+        yield sample
+    while True:
+        yield from order.sample(seen, len(seen))
+
+
+def _norms(graph: Graph) -> dict[tuple[object, ...], Node]:
+    counts, found = Counter[str](), {}
+    for node in graph.find("norm"):
+        counts[node.origin] += 1
+        found[node.origin, counts[node.origin], *node.shape] = node
+    return found
+
+
+class _Loss:
+    def __init__(self, student: Graph, teacher: Graph, context: Context) -> None:
+        self.teacher, self.context, theirs = teacher, context, _norms(teacher)
+        self.twins = {node: theirs[key] for key, node in _norms(student).items() if key in theirs}
+
+    def __call__(self, model: TrainableGraph, sample: Inputs) -> tuple[Tensor, int]:
+        """And about how many tokens it saw."""
+        wanted, errors, watched = {}, [], set(self.twins.values())
+
+        def record(node: Node, value: Tensor) -> None:
+            if node in watched:
+                wanted[node] = value
+
+        def compare(node: Node, value: Tensor) -> None:
+            if node in self.twins:
+                errors.append(_relative_error(value, wanted[self.twins[node]]))
+
+        with torch.no_grad():
+            answers, positions = run(self.teacher, sample, record), self.context.real_positions
+            real = dict(zip(positions, evaluate(positions.values(), *bind(self.teacher, sample))))
+        total = torch.zeros(())
+        for number, (found, answer) in enumerate(zip(model(sample, compare), answers)):
+            if answer.is_floating_point():
+                counted = real.get(number, torch.tensor(True)) & (answer.abs() < _MASKED)
+                is_scores = self.context.kinds[number : number + 1] == ["scores"]
+                total = total + (
+                    _divergence(found, answer, counted)
+                    if is_scores
+                    else _relative_error(found[counted], answer[counted])
+                )
+        rows = max((x.numel() // x.shape[-1] for x in wanted.values()), default=0)
+        return total + sum(errors) / max(len(errors), 1), rows
+
+
+def _relative_error(found: Tensor, wanted: Tensor) -> Tensor:
+    return (found - wanted).square().sum() / wanted.square().sum().clamp(min=1e-12) / 2
+
+
+def _divergence(found: Tensor, wanted: Tensor, counted: Tensor) -> Tensor:
+    new, old = (x.masked_fill(~counted, -_MASKED)[counted.any(-1)].log_softmax(-1) for x in (found, wanted))
+    return (old.exp() * (old - new)).sum() / max(len(old), 1)
