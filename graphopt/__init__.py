@@ -17,9 +17,9 @@ from graphopt.errors import (
 )
 
 if TYPE_CHECKING:
-    from graphopt.api import optimize, trace
+    from graphopt.api import optimize, trace, trainable
     from graphopt.packaging import package
-    from graphopt.passes import Int8
+    from graphopt.passes import Distil, Experts, Int8, Prune
     from graphopt.report import Report
     from graphopt.runtime.model import Model, load
 
@@ -28,6 +28,8 @@ __all__ = [
     "BuildError",
     "CaptureError",
     "DataError",
+    "Distil",
+    "Experts",
     "FolderError",
     "GraphError",
     "GraphoptError",
@@ -35,6 +37,7 @@ __all__ = [
     "Int8",
     "Model",
     "OptionError",
+    "Prune",
     "QualityError",
     "Report",
     "UnsupportedError",
@@ -42,6 +45,7 @@ __all__ = [
     "optimize",
     "package",
     "trace",
+    "trainable",
 ]
 
 # Imported on first use, so that serving a saved folder never loads torch or TVM.
@@ -49,7 +53,11 @@ _HOMES = {
     "optimize": "api",
     "trace": "api",
     "package": "packaging",
+    "trainable": "api",
+    "Distil": "passes",
+    "Experts": "passes",
     "Int8": "passes",
+    "Prune": "passes",
     "Report": "report",
     "Model": "runtime.model",
     "load": "runtime.model",

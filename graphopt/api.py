@@ -1,6 +1,8 @@
-"""`optimize` and `trace`: from a PyTorch model to a compiled one."""
+"""`optimize`, `trace` and `trainable`: from a PyTorch model to a compiled one."""
 
+import functools
 import itertools
+import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,17 +12,19 @@ import torch
 from graphopt import assets, samples, summary
 from graphopt.assets import to_bytes
 from graphopt.budget import Recipe
-from graphopt.building import Building
+from graphopt.building import Building, graph_after
 from graphopt.errors import InputError, OptionError
 from graphopt.ir import Graph
+from graphopt.ir.trainable import TrainableGraph
 from graphopt.passes import Context, Fuse, Int8, Pass, apply_exact, parse
-from graphopt.quality import Evidence, Judge, Metric
+from graphopt.quality import Evidence, Judge, Metric, output_kinds_of
 from graphopt.report import Report, Speed, layer_rows, table
 from graphopt.runtime.model import Model, thread_count
 from graphopt.runtime.signature import Signature
 from graphopt.targets import Target
-from graphopt.tracing.capture import capture
+from graphopt.tracing.capture import Captured, capture
 from graphopt.tracing.original import Original
+from graphopt.training import Trainable
 
 STAGES = ("tracing", "rewriting", "running the original", "compiling", "measuring")
 _PEEKED = 16  # samples whose shapes show which axes vary
@@ -49,7 +53,7 @@ def optimize(
     """
     _check_options(max_drop, metric)
     machine, threads, asked = Target(target, backend), thread_count(threads), _recipe(passes)
-    files = assets.model_assets(model) | assets.tokenizer_assets(tokenizer)
+    files = _assets(model) | assets.tokenizer_assets(tokenizer)
     original, signature, graph, context, judging = _trace(model, samples, max_length, progress)
     backends = machine.backends(graph, context)
     if not backends[0].has_int8:
@@ -59,12 +63,7 @@ def optimize(
     judge = Judge.of_original(original, signature, graph, judging, context.real_positions, output_kinds, metric)
     context.kinds = judge.kinds
     building = Building(graph, signature, context, judge, max_drop, files, threads, progress)
-    recipe: Recipe = ()
-    for step in asked:
-        before = building.graph_after(recipe)
-        recipe = (*recipe, step.settled(before, context))
-        if passes and not isinstance(step, Fuse) and building.graph_after(recipe).outputs == before.outputs:
-            raise OptionError(f"the {step.name} pass changes nothing in this model: {step.needs}")
+    recipe = _settled(asked, building.graph_after, context, must_change=bool(passes))
     chosen, best = building.fastest(recipe, backends)
     job, fast, speed = building.job(best.graph), best.model, None
     if best.seconds is None:
@@ -80,6 +79,7 @@ def optimize(
         speed=speed,
         original_bytes=sum(x.nbytes for x in (*model.parameters(), *model.buffers())),
         bytes=sum(x.nbytes for x in {node.tensor for node in best.graph.find("constant")}),
+        warnings=summary.moved_embeddings(best.graph, best.quality),
         views=building.views(best.recipe, chosen),
     )
     fast.files |= {"report.json": to_bytes(report.to_json()), "recipe.json": to_bytes(report.recipe)}
@@ -90,6 +90,46 @@ def optimize(
 def trace(model: torch.nn.Module, samples: Iterable[Any], *, max_length: int | None = None) -> Graph:
     """The model's graph after the exact rewrites, as a pass of your own receives it."""
     return _trace(model, samples, max_length, lambda stage: None).graph
+
+
+@torch.inference_mode(False)
+def trainable(
+    model: torch.nn.Module,
+    samples: Iterable[Any],
+    passes: Sequence[str | Pass | dict[str, Any]] = (),
+    *,
+    balance: float = 0.01,
+    jitter: float = 0.01,
+    max_length: int | None = None,
+) -> Trainable:
+    """A copy of `model` with `passes` applied and no budget held, to train and then give to `optimize`.
+
+    `balance` weighs the routers' balance losses in its `auxiliary_loss`. `jitter` is the noise on a router's input.
+    """
+    *steps, last = _recipe(passes or [])
+    if not isinstance(last, Fuse):
+        raise OptionError(f"{last.name} leaves no weights to train; train first, and then give it to optimize")
+    if not all(isinstance(x, int | float) and 0 <= x < math.inf for x in (balance, jitter)):
+        raise OptionError(f"balance and jitter are numbers from 0, not {balance!r} and {jitter!r}")
+    original, signature, graph, context, _ = _trace(model, samples, max_length, lambda stage: None)
+    context.kinds = output_kinds_of(signature, graph, original, None)
+    after = functools.partial(graph_after, graph, context)
+    layers = TrainableGraph(after(_settled(tuple(steps), after, context, must_change=True)), None, balance, jitter)
+    return Trainable(layers, signature, context.real_positions, _assets(model))
+
+
+def _assets(model: torch.nn.Module) -> dict[str, bytes]:
+    return model.files if isinstance(model, Trainable) else assets.model_assets(model)
+
+
+def _settled(asked: Recipe, graph_after: Callable[[Recipe], Graph], context: Context, must_change: bool) -> Recipe:
+    recipe: Recipe = ()
+    for step in asked:
+        before = graph_after(recipe)
+        recipe = (*recipe, step.settled(before, context))
+        if must_change and not isinstance(step, Fuse) and graph_after(recipe).outputs == before.outputs:
+            raise OptionError(f"the {step.name} pass changes nothing in this model: {step.needs}")
+    return recipe
 
 
 def inspect(model: torch.nn.Module, samples: Iterable[Any], graph: bool = False) -> str:
@@ -114,18 +154,29 @@ class _Traced(NamedTuple):
 def _trace(model: torch.nn.Module, calls: Any, max_length: int | None, progress: Callable[[str], None]) -> _Traced:
     if max_length is not None and not (isinstance(max_length, int) and max_length >= 2):
         raise OptionError(f"max_length must be a whole number from 2, not {max_length!r}")
+    if max_length is not None and isinstance(model, Trainable):
+        raise OptionError("this model's max_length was set when it was made trainable; give it there")
     progress("tracing")
     rest: Iterator[Any] = samples.stream(calls)
+    if isinstance(model, Trainable):
+        rest = map(functools.partial(samples.by_name, model.signature), rest)
     if not (first := list(itertools.islice(rest, _PEEKED))):
         raise InputError("there are no samples; give at least one call to the model")
     original = Original(model, first[0])
-    captured = capture(original, [original.tensors(sample) for sample in first], max_length)
+    if isinstance(model, Trainable):
+        captured = Captured(model.graph, model.signature)
+    else:
+        captured = capture(original, [original.tensors(sample) for sample in first], max_length)
     checked = (samples.checked(sample, original, captured.signature) for sample in itertools.chain(first, rest))
     drawn = samples.draw(checked, captured.graph, captured.signature)
     progress("rewriting")
-    batch = statistics.mean(samples.rows_in(captured.graph, original.tensors(sample)) for sample in first)
+    whole = (samples.checked(sample, original, captured.signature) for sample in first)
+    batch = statistics.mean(samples.rows_in(captured.graph, sample) for sample in whole)
     context = Context(drawn.judging[0], drawn.fitting, batch=batch, unread=drawn.rest)
-    context.original = apply_exact(captured.graph, context)
+    if isinstance(model, Trainable):  # it has had the exact rewrites
+        context.original, context.real_positions = captured.graph, dict(model.real_positions)
+    else:
+        context.original = apply_exact(captured.graph, context)
     return _Traced(original, captured.signature, context.original, context, drawn.judging)
 
 

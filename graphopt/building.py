@@ -13,12 +13,22 @@ from graphopt.errors import GraphError, GraphoptError, QualityError
 from graphopt.ir import Graph
 from graphopt.ir.serial import Constants, to_json
 from graphopt.passes import Context, Fuse, Pass, apply_all
+from graphopt.passes.routed.view import routed_view
 from graphopt.quality import Judge
 from graphopt.runtime.model import Model
 from graphopt.runtime.runner import Runner
 from graphopt.runtime.signature import Signature
 
 _CLEARLY = 0.9  # a second back end must take no more than this share of the first's time
+
+
+def graph_after(graph: Graph, context: Context, steps: Recipe) -> Graph:
+    """Recipes that begin alike share that work."""
+    if not steps:
+        return graph
+    return context.once(
+        ("graph", steps), lambda: apply_all(steps[-1:], graph_after(graph, context, steps[:-1]), context)
+    )
 
 
 @dataclass
@@ -33,11 +43,7 @@ class Building:
     progress: Callable[[str], None]
 
     def graph_after(self, steps: Recipe) -> Graph:
-        if not steps:
-            return self.graph
-        return self.context.once(
-            ("graph", steps), lambda: apply_all(steps[-1:], self.graph_after(steps[:-1]), self.context)
-        )
+        return graph_after(self.graph, self.context, steps)
 
     def job(self, graph: Graph) -> Job:
         to_json(graph, constants := Constants())
@@ -68,7 +74,8 @@ class Building:
         return (backends[1], second) if theirs < _CLEARLY * ours else (backends[0], first)
 
     def views(self, recipe: Recipe, backend: Backend) -> dict[str, dict[str, Any]]:
-        views = {}
+        own = routed_view(self.graph, {}, self.context) if self.graph.find("experts") else None
+        views = {"experts": own} if own else {}
         for position, step in enumerate(recipe):
             if view := step.view(self.graph_after(recipe[:position]), self.context):
                 views[step.name] = view

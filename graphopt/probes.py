@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from graphopt.ir.sizes import symbol
 from graphopt.quality import MASKED, Evidence, Judge, kinds_in
 from graphopt.runtime.formulas import formulas
 from graphopt.runtime.model import Model
-from graphopt.runtime.signature import Input, Signature, is_tensor
+from graphopt.runtime.signature import Input, Signature
 from graphopt.tracing.original import Inputs
 
 _SAME = 1e-3  # of an output's usual size
@@ -30,10 +30,7 @@ def own_evidence(model: Model, calls: Iterable[Any] | None) -> Evidence:
     signature = model.signature
 
     def checked(call: Any) -> Inputs:
-        args, kwargs = ((), call) if isinstance(call, Mapping) else ([call] if is_tensor(call) else call, {})
-        if not isinstance(args, tuple | list):
-            raise InputError(f"a sample is a mapping, a tuple or a tensor, not {type(call).__name__}")
-        arrays, _ = signature.check(signature.named(args[: len(signature.parameters)], kwargs))
+        arrays, _ = signature.check(samples.by_name(signature, call))
         return {name: torch.tensor(array) for name, array in arrays.items()}
 
     stream = _random_calls(model) if calls is None else map(checked, samples.stream(calls))

@@ -55,7 +55,7 @@ class Judge:
         kinds: Mapping[str, str] | str | None,
         metric: Metric | None,
     ) -> "Judge":
-        stated = _kinds(list(outputs.names(signature.structure)), graph, original, kinds)
+        stated = output_kinds_of(signature, graph, original, kinds)
         real = [dict(zip(real_positions, evaluate(real_positions.values(), *bind(graph, x)))) for x in samples]
         start = time.perf_counter()
         judge = cls(signature, samples, [original(sample) for sample in samples], real, stated)
@@ -120,7 +120,10 @@ def _call_metric(metric: Metric, model: Any) -> float:
         raise QualityError(f"the metric must return one number, not {type(score).__name__}") from error
 
 
-def _kinds(names: list[str], graph: Graph, original: Original, stated: Mapping[str, str] | str | None) -> list[str]:
+def output_kinds_of(
+    signature: Signature, graph: Graph, original: Original, stated: Mapping[str, str] | str | None
+) -> list[str]:
+    names = list(outputs.names(signature.structure))
     stated = dict.fromkeys(names, stated) if isinstance(stated, str) else dict(stated or {})
     for name, kind in stated.items():
         if name not in names or kind not in KINDS:

@@ -62,6 +62,7 @@ class Report:
     speed: Speed | None  # None if the machine that built the model cannot run it
     original_bytes: int
     bytes: int
+    warnings: list[str] = field(default_factory=list)  # what a user must act on
     views: dict[str, dict[str, Any]] = field(default_factory=dict)  # by pass: see `graphopt.views`
 
     def to_json(self) -> dict[str, Any]:
@@ -80,7 +81,7 @@ class Report:
             ("quality", str(quality)),
         ]
         shown = [row for name, view in self.views.items() for row in view_rows(name, view)]
-        return table(rows + layer_rows(self.layers, self.notes) + shown)
+        return table(rows + layer_rows(self.layers, self.notes) + shown + [("warning", x) for x in self.warnings])
 
 
 @dataclass(frozen=True)

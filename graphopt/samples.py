@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from graphopt.errors import InputError
-from graphopt.ir import Graph, Node, Size
+from graphopt.ir import Graph, Size
 from graphopt.ir.interpreter import bind
 from graphopt.ir.sizes import compute, product, symbol
+from graphopt.ir.work import multiplications
 from graphopt.runtime.signature import Signature, is_tensor
 from graphopt.tracing.original import Inputs, Original
 
@@ -64,6 +65,13 @@ def draw(samples: Iterable[Inputs], graph: Graph, signature: Signature) -> Sampl
     return Samples(taken[1::3], [piece for number, piece in enumerate(taken) if number % 3 != 1], pieces)
 
 
+def by_name(signature: Signature, sample: Any) -> dict[str, Any]:
+    args, kwargs = ((), sample) if isinstance(sample, Mapping) else ([sample] if is_tensor(sample) else sample, {})
+    if not isinstance(args, tuple | list):
+        raise InputError(f"a sample is a mapping, a tuple or a tensor, not {type(sample).__name__}")
+    return signature.named(args[: len(signature.parameters)], kwargs)
+
+
 def checked(sample: Any, original: Original, signature: Signature) -> Inputs:
     try:
         arrays, _ = signature.check(original.leaves(sample))
@@ -82,16 +90,6 @@ def sizes_of(graph: Graph, inputs: Inputs) -> dict[Size, int]:
     for layout in graph.find("token_layout"):
         sizes.setdefault(layout.attrs["count"], compute(product(layout.shape), sizes))
     return sizes
-
-
-def multiplications(graph: Graph, sizes: Mapping[Size, int]) -> dict[Node, int]:
-    depths = {node: node.args[0].shape[-1] for node in graph.find("matmul", "linear")}
-    depths |= {node: node.args[1].shape[0] + node.args[3].shape[1] for node in graph.find("ffn")}
-    for node in graph.find("experts"):
-        up, down, choices = node.args[1:6:2]
-        depths[node] = (up.shape[0] // node.attrs["count"] + down.shape[1]) * choices.shape[-1]
-    depths |= {node: 2 * (node.args[5] or node.args[1]).shape[1] for node in graph.find("attention")}
-    return {node: compute(product(node.shape), sizes) * compute(depth, sizes) for node, depth in depths.items()}
 
 
 def _cost(graph: Graph, inputs: Inputs) -> float:

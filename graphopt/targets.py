@@ -7,10 +7,11 @@ from graphopt.errors import OptionError, UnsupportedError
 from graphopt.ir import Graph, Node
 from graphopt.ir.build import is_op
 from graphopt.ir.sizes import compute, product
+from graphopt.ir.work import multiplications
 from graphopt.passes import Context
 from graphopt.runtime.interpreted import InterpretedRunner
 from graphopt.runtime.runner import Runner
-from graphopt.samples import multiplications, sizes_of
+from graphopt.samples import sizes_of
 from graphopt.summary import some
 
 BACKENDS = ("auto", "tvm", "onnxruntime")

@@ -1,8 +1,23 @@
 """Rewrites of the graph. The exact ones always run; the lossy ones are held to the quality budget."""
 
 from graphopt.passes.base import Context, Pass
+from graphopt.passes.distillation import Distil
+from graphopt.passes.experts import Experts
 from graphopt.passes.fuse import Fuse
 from graphopt.passes.int8 import Int8
 from graphopt.passes.pipeline import LOSSY, apply_all, apply_exact, parse
+from graphopt.passes.prune import Prune
 
-__all__ = ["LOSSY", "Context", "Fuse", "Int8", "Pass", "apply_all", "apply_exact", "parse"]
+__all__ = [
+    "LOSSY",
+    "Context",
+    "Distil",
+    "Experts",
+    "Fuse",
+    "Int8",
+    "Pass",
+    "Prune",
+    "apply_all",
+    "apply_exact",
+    "parse",
+]

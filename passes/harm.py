@@ -25,7 +25,9 @@ class Harm(NamedTuple):
     saving: float  # the work that undoing the change brings back
 
 
-def estimate_harm(graph: Graph, changes: Mapping[Node, Node], context: Context) -> dict[Node, Harm]:
+def estimate_harm(
+    graph: Graph, changes: Mapping[Node, Node], context: Context, enough: int = _ROWS
+) -> dict[Node, Harm]:
     """Starts with the change whose undoing buys the most quality for its cost in time."""
     errors, savings = dict.fromkeys(changes, 0.0), dict.fromkeys(changes, 1.0)
     random, rows = torch.Generator().manual_seed(0), 0
@@ -34,7 +36,7 @@ def estimate_harm(graph: Graph, changes: Mapping[Node, Node], context: Context) 
         for node, by_row in found.items():
             errors[node] += float(by_row.sum().nan_to_num(1e30))
             savings[node] += by_row.numel() * node.shape[-1] * (node.args[1].shape[1] if node.op == "linear" else 128)
-        if (rows := rows + max(by_row.numel() for by_row in found.values())) >= _ROWS:
+        if (rows := rows + max(by_row.numel() for by_row in found.values())) >= enough:
             break
     return {node: Harm(errors[node], savings[node]) for node in sorted(changes, key=lambda x: -errors[x] / savings[x])}
 

@@ -12,6 +12,7 @@ from graphopt.passes.absorb import Absorb
 from graphopt.passes.attention import Attention
 from graphopt.passes.base import Context, Pass
 from graphopt.passes.distillation import Distil
+from graphopt.passes.experts import Experts
 from graphopt.passes.feed_forward import FeedForward
 from graphopt.passes.idioms import Idioms
 from graphopt.passes.int8 import Int8
@@ -19,6 +20,7 @@ from graphopt.passes.masks import Masks
 from graphopt.passes.merge import MergeProjections
 from graphopt.passes.packing import Packing
 from graphopt.passes.permutes import SinkPermutes
+from graphopt.passes.prune import Prune
 from graphopt.passes.rotary import Rotary
 from graphopt.passes.selection import RowSelection
 from graphopt.passes.simplify import Simplify
@@ -27,6 +29,8 @@ _RECOGNISE = Simplify(), Idioms(), Absorb(), Rotary(), Attention(), Simplify(), 
 _SKIP_WORK = Packing(), Simplify(), RowSelection(), SinkPermutes(), Simplify()
 _EXACT = (*_RECOGNISE, *_SKIP_WORK, Absorb(), FeedForward(), MergeProjections(), Simplify())
 LOSSY: dict[str, type[Pass]] = {
+    "experts": Experts,
+    "prune": Prune,
     "distil": Distil,
     "int8": Int8,
 }
@@ -74,4 +78,6 @@ def parse(spelling: Pass | str | dict[str, Any]) -> Pass:
 
 
 def _value(text: str) -> float | str:
-    return float(text) if re.fullmatch(r"-?\d*\.?\d+", text) else text
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    return float(text) if re.fullmatch(r"-?\d*\.?\d+(e-?\d+)?", text) else text

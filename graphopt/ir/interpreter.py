@@ -52,6 +52,14 @@ def bind(graph: Graph, inputs: Mapping[str, Tensor]) -> tuple[dict[Node, Tensor]
     return values, sizes
 
 
+def bind_all(graph: Graph, inputs: Mapping[str, Tensor]) -> tuple[dict[Node, Tensor], dict[Size, int]]:
+    """With the counts of tokens too."""
+    values, sizes = bind(graph, inputs)
+    layouts = graph.find("token_layout")
+    counts = (int((roles != PADDING).sum()) for roles in evaluate(layouts, values, sizes))
+    return values, {layout.attrs["count"]: count for layout, count in zip(layouts, counts)} | sizes
+
+
 def resize(x: Tensor, axis: int, size: int) -> Tensor:
     """Cuts an axis short, or repeats it."""
     return x.index_select(axis, torch.arange(size) % x.shape[axis])

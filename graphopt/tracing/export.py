@@ -19,6 +19,7 @@ from graphopt.errors import CaptureError, InputError
 from graphopt.ir.interpreter import resize
 from graphopt.ir.sizes import Size, floordiv, plain, symbol
 from graphopt.tracing.aten import RULES
+from graphopt.tracing.experts import routed_layers_as_ops
 from graphopt.tracing.original import Inputs, Original
 
 Place = tuple[str, int]  # an input and one of its axes
@@ -100,7 +101,8 @@ def _export(original: Original, samples: Sequence[Inputs], groups: dict[Place, A
     try:
         with original.inference(), contextlib.redirect_stderr(io.StringIO()):  # a failure prints the whole graph
             inputs = tuple(x.clone() for x in example.values())
-            program = torch.export.export(_Flat(original, list(example)), inputs, dynamic_shapes=(dynamic,))
+            with routed_layers_as_ops(original.model):
+                program = torch.export.export(_Flat(original, list(example)), inputs, dynamic_shapes=(dynamic,))
             program = program.run_decompositions(_decompositions())
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]

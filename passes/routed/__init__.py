@@ -1,0 +1,1 @@
+"""How feed-forward layers are refitted, for the `experts` and `prune` passes."""
