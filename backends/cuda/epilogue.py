@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from graphopt.backends.cuda.functions import FUNCTIONS, rough_activation
-from graphopt.backends.cuda.launch import ROWS, Launch
+from graphopt.backends.cuda.launch import Launch
 from graphopt.backends.cuda.products import Sums
 from graphopt.backends.cuda.script import (
     HALVES,
@@ -33,6 +33,19 @@ from graphopt.runtime.cuda.layouts import COLUMNS
 
 _KEPT = 60  # registers that the compiler may fill with factors that it will need again; with more, it would spill
 _AHEAD = 16  # registers that hold the residual of the next few patches
+
+
+class Corner(NamedTuple):
+    """Where a tile starts."""
+
+    row: Expr
+    end: Expr  # of the rows that it may take
+    weight_row: Expr
+    first_weight_row: Expr  # of its expert
+
+    @property
+    def stacked_row(self) -> Expr:
+        return self.first_weight_row + self.weight_row
 
 
 class Share(NamedTuple):
@@ -68,7 +81,9 @@ class Epilogue:
         self.bounds = launch.memory(torch.float32) if spec.quantized else None
         self.outliers = launch.memory(torch.float32) if spec.outliers else None
         self.residual = launch.memory(spec.residual.dtype) if spec.residual else None
-        self.y, self.all_rows = launch.memory(spec.dtype), let(small(launch.sizes[ROWS]))
+        if spec.experts:
+            launch.memory(torch.int32)  # where their rows start, which the tile order reads
+        self.y = launch.memory(spec.dtype)
 
     @staticmethod
     def shared_bytes(spec: CudaMatmul, rows: int, columns: int) -> int:
@@ -78,19 +93,22 @@ class Epilogue:
             else 4 * columns
         )
 
-    def fetch(self, shared: Expr, row: Expr, weight_row: Expr, thread: Expr, threads: int) -> None:
+    def fetch(self, shared: Expr, corner: Corner, thread: Expr, threads: int) -> None:
         """Starts to copy the factors of a tile's columns and rows. The caller commits, waits and synchronises."""
         spec, kinds = self.spec, 3 + self.spec.outliers if self.spec.quantized else 1
+        row, self._end, weight_row, first = corner
         self._shared, self._row, self._column = shared, row, let(weight_row >> spec.halves - 1)
         self._row_factors, self._row_words = shared + 4 * kinds * self.columns, 2 + spec.outliers + spec.outliers % 2
         for number in strided(thread, kinds * self.columns // 4, threads):
             factor, chunk = split(number, self.columns // 4)
             column = let(weight_row + 4 * chunk)
             copy_async(
-                shared + 16 * number, self.factors.at(factor * spec.weight_rows + column), column < spec.weight_rows
+                shared + 16 * number,
+                self.factors.at(factor * spec.stacked_rows + first + column),
+                column < spec.weight_rows,
             )
         for own in strided(thread, self.rows, threads):
-            with when(row + own < self.all_rows):
+            with when(row + own < self._end):
                 self._fetch_row(let(row + own), self._row_factors + own * (4 * self._row_words))
 
     def _fetch_row(self, row: Expr, address: Expr) -> None:
@@ -193,7 +211,7 @@ class Epilogue:
         columns = [self._own_column + (patch.column + start) for start in range(0, self._run, count)]
         columns = [least(column, self.spec.width - count) if self._is_ragged() else column for column in columns]
         rows: list[Memory] = [
-            self.residual.row(least(self._row + row, self.all_rows - 1), self.spec.residual.stride)
+            self.residual.row(least(self._row + row, self._end - 1), self.spec.residual.stride)
             for row in self._rows(patch)
         ]
         return [[(row.words(column, count), count) for column in columns] for row in rows]
@@ -203,4 +221,4 @@ class Epilogue:
         memory = self.y.row(row, width) + self._own_column
         for start in range(0, self._run, count):
             is_inside = self._own_column < width - patch.column - start if self._is_ragged() else True
-            memory.store(patch.column + start, values[start : start + count], (row < self.all_rows) & is_inside)
+            memory.store(patch.column + start, values[start : start + count], (row < self._end) & is_inside)

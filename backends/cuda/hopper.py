@@ -76,7 +76,7 @@ class GroupMatmul:
         self.turn = _Barriers(launch, tile.teams, warps)
         self.maps = [
             launch.tensor_map(X, spec.depth * size, spec.x.stride * size, tile.rows),
-            launch.tensor_map(WEIGHTS, spec.slabs * SLAB, spec.slabs * SLAB, tile.columns, spec.weight_rows),
+            launch.tensor_map(WEIGHTS, spec.slabs * SLAB, spec.slabs * SLAB, tile.columns, spec.stacked_rows),
         ]
 
     def emit(self) -> None:
@@ -106,7 +106,9 @@ class GroupMatmul:
                     self.empty.wait(cursor.stage.value, cursor.parity.value ^ 1)
                     full = self.full.at(cursor.stage.value)
                     ptx("mbarrier.arrive.expect_tx.shared.b64", full, word(self.stage_bytes))
-                    for tile, described, row in zip(self._tiles(cursor.stage.value), self.maps, corner):
+                    for tile, described, row in zip(
+                        self._tiles(cursor.stage.value), self.maps, (corner.row, corner.stacked_row)
+                    ):
                         ptx(_LOAD, word(tile.start), described, slab * SLAB, row, full)
                     cursor.advance()
 
@@ -124,7 +126,7 @@ class GroupMatmul:
         )
         factors, done = let(self.factors + team * self.factor_bytes), Variable(small(0))
         for number in strided(launch.block + team * launch.blocks, order.count, tile.teams * launch.blocks):
-            epilogue.fetch(factors, *order.corner(number), thread, self.team_threads)
+            epilogue.fetch(factors, order.corner(number), thread, self.team_threads)
             ptx("cp.async.commit_group")
             sums = self._product(team, done.value, let(group * rows), share)
             ptx("cp.async.wait_group", 0)

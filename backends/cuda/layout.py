@@ -1,15 +1,32 @@
-"""The kernels that prepare a call: one fills its frame, and one numbers the tokens that are not padding."""
+"""The kernels that prepare a call: to fill its frame, to number its real tokens, and to sort them by expert."""
+
+from collections.abc import Iterator
 
 import torch
 
 from graphopt.backends.cuda.launch import Launch
-from graphopt.backends.cuda.script import WARP, Memory, running_sum, shuffle, small, strided, warp_call, word
+from graphopt.backends.cuda.script import WARP, Memory, running_sum, shuffle, small, split, strided, warp_call, word
+from graphopt.backends.cuda.shared import load_word, store_word
 from graphopt.backends.cuda.specs import Begin
-from graphopt.backends.script import Expr, Variable, divide_up, equal, integer, least, let, loop, pure, select, when
+from graphopt.backends.script import (
+    Expr,
+    Variable,
+    divide_up,
+    equal,
+    integer,
+    least,
+    let,
+    loop,
+    most,
+    pure,
+    select,
+    when,
+)
+from graphopt.backends.steps import Routes
 from graphopt.ir.ops import PADDING, QUERY_ONLY, REAL
 from graphopt.runtime.cuda.frame import BEGIN_THREADS, FAULT
 
-_WARPS = 32
+_WARPS, _ROUTING_WARPS = 32, 16
 
 
 def emit_begin(spec: Begin, launch: Launch) -> None:
@@ -88,6 +105,57 @@ class LayoutKernel:
                 self.places.store(2 * slot, [row, position])
             for token, own in zip(nexts, lanes):
                 token.value += _ones(own)
+
+
+class RoutesKernel:
+    """A block takes an expert, and each of its warps a run of the choices: once to count, and once to place them."""
+
+    def __init__(self, spec: Routes, launch: Launch) -> None:
+        launch.begin(_ROUTING_WARPS * WARP)
+        self.spec, self.launch, self.choices = spec, launch, launch.memory(torch.int64)
+        self.starts, self.places, self.slots = (launch.memory(torch.int32) for _ in range(3))
+        self.cells = let(small(launch.sizes[launch.size()]) * spec.k)
+        self.counts = launch.shared(2 * 4 * _ROUTING_WARPS)
+
+    def emit(self) -> None:
+        launch = self.launch
+        for expert in launch.units(self.spec.experts):
+            lower, own = Variable(small(0)), Variable(small(0))
+            for _, choice in self._own_choices():
+                lower.value += _ones(warp_call("ballot", "uint32", choice < expert))
+                own.value += _ones(warp_call("ballot", "uint32", equal(choice, expert)))
+            with when(equal(launch.lane, 0)):
+                store_word(self.counts + 8 * launch.warp, lower.value)
+                store_word(self.counts + 8 * launch.warp + 4, own.value)
+            launch.sync()
+            row = Variable(small(0))
+            for warp in range(_ROUTING_WARPS):
+                lowers, owns = (load_word(self.counts + 8 * warp + at, "int32") for at in (0, 4))
+                row.value += lowers + select(launch.warp > warp, owns, small(0))
+            with when(equal(launch.thread, 0)):
+                self.starts[expert] = row.value
+                self.starts.store(self.spec.experts, [self.cells], equal(expert, 0))
+            self._place(expert, row)
+            launch.sync()
+
+    def _own_choices(self) -> Iterator[tuple[Expr, Expr]]:
+        """Past the end, a choice is of an expert that does not exist."""
+        launch, last = self.launch, self.spec.experts - 1
+        run = let(divide_up(self.cells, _ROUTING_WARPS * WARP) * WARP)
+        for start in strided(launch.warp * run, let(least(launch.warp * run + run, self.cells)), WARP):
+            cell = let(start + launch.lane)
+            given = let(self.choices[least(cell, self.cells - 1)])
+            launch.report_fault((given < 0) | (given > last))
+            yield cell, let(select(cell < self.cells, small(most(least(given, last), 0)), small(last + 1)))
+
+    def _place(self, expert: Expr, row: Variable) -> None:
+        earlier = (word(1) << word(self.launch.lane)) - word(1)
+        for cell, choice in self._own_choices():
+            lanes = warp_call("ballot", "uint32", equal(choice, expert))
+            with when(equal(choice, expert)):
+                self.slots[cell] = slot = let(row.value + _ones(lanes & earlier))
+                self.places.store(2 * slot, split(cell, self.spec.k))
+            row.value += _ones(lanes)
 
 
 def _ones(lanes: Expr) -> Expr:

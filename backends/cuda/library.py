@@ -14,7 +14,7 @@ from graphopt.backends import cache
 from graphopt.backends.cuda.attention import AttentionKernel
 from graphopt.backends.cuda.hopper import GroupMatmul
 from graphopt.backends.cuda.launch import Launch, kernel
-from graphopt.backends.cuda.layout import LayoutKernel, emit_begin
+from graphopt.backends.cuda.layout import LayoutKernel, RoutesKernel, emit_begin
 from graphopt.backends.cuda.matmul import WarpMatmul
 from graphopt.backends.cuda.norm import NormKernel
 from graphopt.backends.cuda.specs import (
@@ -30,7 +30,7 @@ from graphopt.backends.cuda.specs import (
 )
 from graphopt.backends.cuda.tail import TailKernel
 from graphopt.backends.cuda.toolkit import Toolkit
-from graphopt.backends.steps import Kernel, Rows
+from graphopt.backends.steps import Kernel, Routes, Rows
 from graphopt.errors import BuildError
 from graphopt.runtime.cuda.driver import Module
 
@@ -110,6 +110,8 @@ def _emit(spec: Kernel, tile: Tile, launch: Launch) -> None:
             TailKernel(spec, launch).emit()
         case Begin() as spec, _:
             emit_begin(spec, launch)
+        case Routes() as spec, _:
+            RoutesKernel(spec, launch).emit()
         case _:
             LayoutKernel(launch).emit()
 

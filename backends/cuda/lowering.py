@@ -16,7 +16,7 @@ from graphopt.backends.fusion import base, columns_of, direct_reads, inlined
 from graphopt.backends.lowering import Lowering
 from graphopt.backends.primitives import is_integer
 from graphopt.backends.steps import Read, Step
-from graphopt.ir import Graph, Node
+from graphopt.ir import Graph, Node, routing
 from graphopt.ir.text import dtype_name
 
 _LARGE = ("linear", "attention", "rotary", "norm")
@@ -26,7 +26,7 @@ _NARROWEST = 16  # fewer outputs than this, as in a classifier's head, cost no t
 class CudaLowering(Lowering):
     def __init__(self, graph: Graph, fitting: Collection[Node] | None) -> None:
         """`fitting` has the nodes that fit float16. With None, everything stays float32."""
-        self._fitting = fitting
+        self._fitting, self._routers = fitting, routing.routers(graph)
         super().__init__(graph)
 
     def _fits(self, node: Node) -> bool:
@@ -37,7 +37,7 @@ class CudaLowering(Lowering):
         if node.op == "linear" and is_integer(node):
             return torch.uint8
         may_round = node.attrs.get("half") if node.op == "attention" else node.shape[-1] >= _NARROWEST
-        if self._fitting is None or not may_round:
+        if self._fitting is None or not may_round or self.originals.get(node) in self._routers:
             return torch.float32
         operands = node.args[: 3 if node.op == "attention" else 2]
         return torch.float16 if all(self._fits(columns_of(x)[0]) for x in operands) else torch.bfloat16
@@ -90,11 +90,10 @@ class CudaLowering(Lowering):
             else 1,
             is_planned=x.node.op not in ("input", "constant") and x.node not in map(base, self.graph.outputs),
         )
-        gated = "gated " * kernel.gated
         weights = dataclasses.replace(
-            weights, layout=f"{gated}slabs {'int8' if kernel.quantized else dtype_name(operands)}"
+            weights, layout=f"{kernel.stacking}slabs {'int8' if kernel.quantized else dtype_name(operands)}"
         )
-        columns = dataclasses.replace(columns, layout=f"{gated}columns")
+        columns = dataclasses.replace(columns, layout=f"{kernel.stacking}columns")
         return dataclasses.replace(step, kernel=kernel, reads=[x, weights, columns, *others])
 
     def _attention(self, node: Node) -> Step:

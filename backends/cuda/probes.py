@@ -38,6 +38,7 @@ def probes(
     """The check's plan and its tensors."""
     firsts = {name: number for number, name in reversed(list(enumerate(kernels)))}
     steady = set(job.graph.nodes) - (set() if job.is_exact else _after_jumps(job.graph))
+    steady -= set(job.graph.find("loads"))  # a kernel writes their running sums
     written = {n: [x for x in steps[n].writes if lowering.originals.get(x) in steady] for n in sorted(firsts.values())}
     watched = {*job.graph.outputs, *(lowering.originals[x] for nodes in written.values() for x in nodes)}
     inputs, sizes, runs = _observe(job, Rounded(job.graph, lowering), watched)

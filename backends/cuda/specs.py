@@ -33,6 +33,11 @@ class CudaMatmul(Matmul):
         return -(-self.width // COLUMNS) * COLUMNS * self.halves
 
     @property
+    def stacked_rows(self) -> int:
+        """Of all experts' weights."""
+        return self.weight_rows * (self.experts or 1)
+
+    @property
     def slabs(self) -> int:
         return -(-self.depth * self.operands.itemsize // SLAB)
 

@@ -29,7 +29,7 @@ class Builder:
         self.initializers: dict[Hashable, Value] = {}
         self.symbols: dict[Size, Value] = {}  # each as a vector of one number
         self._numbers = itertools.count()
-        self._written: ChainMap[Hashable, Value] = parent._written.new_child() if parent else ChainMap()
+        self._written: ChainMap[Hashable, list[Value]] = parent._written.new_child() if parent else ChainMap()
 
     def __getattr__(self, op: str) -> Callable[..., Value]:
         if not op[0].isupper():
@@ -39,12 +39,15 @@ class Builder:
     def name(self) -> str:
         return f"_{next(self.root._numbers)}"
 
-    def op(self, op: str, *args: Any, domain: str = "", **attrs: Any) -> Value:
+    def op(self, op: str, *args: Any, **attrs: Any) -> Value:
+        return self.outputs(1, op, *args, **attrs)[0]
+
+    def outputs(self, count: int, op: str, *args: Any, domain: str = "", **attrs: Any) -> list[Value]:
         inputs = [self._operand(arg) for arg in args]
         key = op, domain, *inputs, *((name, id(x) if isinstance(x, ir.Graph) else repr(x)) for name, x in attrs.items())
         if key not in self._written:
-            self._written[key] = result = ir.Value(name=self.name())
-            self.nodes.append(ir.node(op, inputs, attrs, domain=domain, outputs=[result], name=f"{op}{result.name}"))
+            self._written[key] = results = [ir.Value(name=self.name()) for _ in range(count)]
+            self.nodes.append(ir.node(op, inputs, attrs, domain=domain, outputs=results, name=f"{op}{results[0].name}"))
         return self._written[key]
 
     def _operand(self, arg: Any) -> Value:
@@ -104,12 +107,9 @@ class Builder:
         may_be_empty = not is_static(shape) or 0 in shape
         return self.Reshape(x, shape, **({"allowzero": 1} if may_be_empty else {}))
 
-    def split(self, x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
-        parts = [ir.Value(name=self.name()) for _ in sizes]
-        self.nodes.append(
-            ir.node("Split", [x, self.vector(sizes)], {"axis": axis}, outputs=parts, name=f"Split{self.name()}")
-        )
-        return parts
+    def split(self, x: Value, axis: int, sizes: Any, count: int | None = None) -> list[Value]:
+        """`sizes` is a list, or a vector of `count`."""
+        return self.outputs(count or len(sizes), "Split", x, sizes, axis=axis)
 
     def narrow(self, x: Value, axis: int, start: Any, end: Any) -> Value:
         return self.Slice(x, [start], [end], [axis])

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from graphopt.backends.onnx.builder import MICROSOFT, Builder, Value
+from graphopt.backends.onnx.experts import by_expert
 from graphopt.backends.onnx.scope import Scope
 from graphopt.backends.primitives import outliers_of
 from graphopt.ir import Node
-from graphopt.ir.build import is_op
+from graphopt.ir.build import is_op, loads_of
 from graphopt.ir.ops import ACTIVATIONS
 from graphopt.ir.sizes import product
 
@@ -59,9 +60,15 @@ def _rows(s: Scope, x: Node) -> Value:
     return s.read(x) if x.rank == 2 else s.b.Reshape(s.read(x), [-1, x.shape[-1]])
 
 
-def _product(s: Scope, node: Node, codes: Value, step: float, zero: Value, bias: Value = None) -> Value:
-    b, (weights, scale) = s.b, map(s.read, node.args[1].args)
-    columns = b.Transpose(weights, perm=[1, 0])
+def _weights(s: Scope, node: Node) -> list[Value]:
+    """Codes and scales."""
+    return [*map(s.read, node.args[1].args)]
+
+
+def _product(
+    s: Scope, node: Node, codes: Value, step: float, zero: Value, weights: Value, scale: Value, bias: Value = None
+) -> Value:
+    b, columns = s.b, s.b.Transpose(weights, perm=[1, 0])
     if not s.form.standard_ops:
         return b.MatMulIntegerToFloat(codes, columns, b.number(step), scale, zero, None, bias, domain=MICROSOFT)
     # Other runtimes make an integer product of this pattern, where MatMulInteger would have them multiply in 32 bits.
@@ -70,9 +77,10 @@ def _product(s: Scope, node: Node, codes: Value, step: float, zero: Value, bias:
     return b.Sum(y, bias) if bias else y  # with an Add, ONNX Runtime would make a float Gemm of it
 
 
-def _small_product(s: Scope, x: Value, factors: Tensor) -> Value:
+def _small_product(s: Scope, x: Value, factors: Value) -> Value:
     """ONNX Runtime would join a plain MatMul with the Add after it, into a Gemm that copies on one thread."""
-    return s.b.MatMul(x, factors) if s.form.standard_ops else s.b.FusedMatMul(x, factors, domain=MICROSOFT)
+    columns = s.b.Transpose(factors, perm=[1, 0])
+    return s.b.MatMul(x, columns) if s.form.standard_ops else s.b.FusedMatMul(x, columns, domain=MICROSOFT)
 
 
 def _fixed(s: Scope, node: Node) -> Value:
@@ -81,10 +89,16 @@ def _fixed(s: Scope, node: Node) -> Value:
     zero = b.number(round(-min(low, 0) / step), torch.uint8)
     x = _rows(s, unrounded_input(node))
     codes = b.QuantizeLinear(x if steps == 255 else b.Clip(x, None, b.number(max(high, 0))), b.number(step), zero)
-    if outliers := outliers_of(node):
-        rest = _small_product(s, _rows(s, outliers), bias.args[1].tensor.T.contiguous())
-        return b.Add(_product(s, node, codes, step, zero, s.read(bias.args[2])), rest)
-    return _product(s, node, codes, step, zero, s.read(bias))
+    if not (outliers := outliers_of(node)):
+        return by_expert(
+            s, node, lambda x, *own: _product(s, node, x, step, zero, *own), [codes], [*_weights(s, node), s.read(bias)]
+        )
+
+    def write(codes: Value, floats: Value, factors: Value, *own: Value) -> Value:
+        return b.Add(_product(s, node, codes, step, zero, *own), _small_product(s, floats, factors))
+
+    stacks = [s.read(bias.args[1]), *_weights(s, node), s.read(bias.args[2])]
+    return by_expert(s, node, write, [codes, _rows(s, outliers)], stacks)
 
 
 def _per_token(s: Scope, node: Node) -> Value:
@@ -97,8 +111,13 @@ def _per_token(s: Scope, node: Node) -> Value:
     if outliers := outliers_of(node):
         floats, factors, bias = [*floats, _rows(s, outliers)], [*factors, bias.args[1].tensor.T], bias.args[2]
     ones, constant = b.Expand(b.number(1), [product(node.shape[:-1]), 1]), constant + (bias.tensor if bias else 0)
-    rest = _small_product(s, b.Concat(*floats, ones, axis=1), torch.cat([*factors, constant[None]]))
-    return b.Add(b.Mul(_product(s, node, codes, 1, b.number(0, torch.uint8)), step), rest)
+
+    def write(codes: Value, step: Value, floats: Value, factors: Value, *own: Value) -> Value:
+        y = _product(s, node, codes, 1, b.number(0, torch.uint8), *own)
+        return b.Add(b.Mul(y, step), _small_product(s, floats, factors))
+
+    rows, columns = [codes, step, b.Concat(*floats, ones, axis=1)], torch.cat([*factors, constant[None]]).T.contiguous()
+    return by_expert(s, node, write, rows, [columns, *_weights(s, node)])
 
 
 def _from_zero(b: Builder, x: Value, node: Node) -> tuple[Value, Value, Value]:
@@ -124,7 +143,13 @@ def _symmetric(s: Scope, node: Node) -> Value:
     b, (weights, scale), bias = s.b, (part.tensor for part in node.args[1].args), node.args[2]
     reach = float(node.args[0].args[1].tensor.abs().max())
     step, zero = b.number(max(reach, 1e-30) / 127), b.number(0, torch.int8)
-    x = b.DequantizeLinear(b.QuantizeLinear(_rows(s, unrounded_input(node)), step, zero), step, zero)
-    zeros = torch.zeros(len(scale), dtype=torch.int8)
-    y = b.Gemm(x, b.DequantizeLinear(weights, scale.clamp(min=1e-30), zeros, axis=0), transB=1)
+    zeros = torch.zeros(node.shape[-1], dtype=torch.int8)
+
+    def write(x: Value, weights: Value, scale: Value) -> Value:
+        x = b.DequantizeLinear(b.QuantizeLinear(x, step, zero), step, zero)
+        return b.Gemm(x, b.DequantizeLinear(weights, scale, zeros, axis=0), transB=1)
+
+    y = by_expert(s, node, write, [_rows(s, unrounded_input(node))], [weights, scale.clamp(min=1e-30)])
+    if bias and bias.rank == 1 and loads_of(node):
+        return by_expert(s, node, b.Add, [y], [s.read(bias)])
     return b.Add(y, s.read(bias) if bias.rank == 1 else _rows(s, bias)) if bias else y

@@ -5,6 +5,7 @@ import torch
 from graphopt.backends.onnx import elementwise
 from graphopt.backends.onnx.builder import Value
 from graphopt.backends.onnx.convolutions import convolution, grouped_convolution, pooling
+from graphopt.backends.onnx.experts import by_expert
 from graphopt.backends.onnx.int8 import affine, int8_linear
 from graphopt.backends.onnx.scope import Rule, Scope
 from graphopt.backends.primitives import is_integer
@@ -47,12 +48,12 @@ def _rotary(s: Scope, node: Node) -> Value:
 def _linear(s: Scope, node: Node) -> Value:
     if is_integer(node):
         return int8_linear(s, node)
-    b, (x, weight, bias, _) = s.b, (s.read(part, s.dtype(node)) for part in node.args)
+    b, (x, weight, bias) = s.b, (s.read(part, s.dtype(node)) for part in node.args[:3])
     if node in s.convolutions and (y := convolution(s, node)):
         return y
     has_row_of_biases = not bias or node.args[2].rank == 1
     if node.rank == 2 and has_row_of_biases and node.dtype.is_floating_point:
-        return b.Gemm(x, weight, *([bias] if bias else []), transB=1)
+        return by_expert(s, node, lambda *parts: b.Gemm(*filter(None, parts), transB=1), [x], [weight, bias])
     y = b.MatMul(x, b.Transpose(weight, perm=[1, 0]))
     return b.Add(y, bias) if bias else y
 

@@ -13,12 +13,13 @@ from graphopt.backends.onnx.convolutions import convolutional
 from graphopt.backends.onnx.int8 import smoothing_of, unrounded_input
 from graphopt.backends.primitives import is_integer, outliers_of, with_epilogue
 from graphopt.backends.ranges import fitting_float16
-from graphopt.ir import Graph, Node, build, evaluate
-from graphopt.ir.build import constant, elementwise
+from graphopt.ir import Graph, Node, build, evaluate, routing
+from graphopt.ir.build import constant, elementwise, loads_of
 from graphopt.ir.ops import ACTIVATIONS, VIEWS
 
 _HEAVY = {"linear", "attention"}
 _FOLLOWING = {*ACTIVATIONS, *VIEWS, "add", "sub", "mul", "neg", "cat", "norm", "rotary", "pack", "unpack", "windows"}
+_FOLLOWING |= {"dispatch", "combine"}
 
 
 def opened(graph: Graph) -> Graph:
@@ -31,7 +32,7 @@ def opened(graph: Graph) -> Graph:
     def rule(node: Node) -> Node | None:
         if node.op != "linear" or not (node.attrs or node.args[3]):
             return None
-        return with_epilogue(node, build.linear(*node.args[:3]))
+        return with_epilogue(node, build.linear(*node.args[:3], loads=loads_of(node)))
 
     graph = graph.rewrite(rule)
     return in_float(graph, filter(is_integer, convolutional(graph)))
@@ -47,9 +48,9 @@ def in_float(graph: Graph, linears: Iterable[Node]) -> Graph:
 
 
 def float_linear(node: Node) -> Node:
-    _, weight, bias, _ = node.args
+    weight, bias, loads = *node.args[1:3], loads_of(node)
     if not (smoothing := smoothing_of(node)):
-        return build.linear(unrounded_input(node), weight, bias)
+        return build.linear(unrounded_input(node), weight, bias, loads=loads)
     (x, factor, offset), (values,), channels, columns = smoothing, evaluate([weight], {}, {}), torch.arange(0), None
     if outliers := outliers_of(node):
         channels, columns, bias = outliers.args[1][-1].tensor, bias.args[1], bias.args[2]
@@ -58,7 +59,7 @@ def float_linear(node: Node) -> Node:
         if columns:
             places = torch.nn.functional.one_hot(channels, len(factor)).float()
             weight = elementwise("add", weight, Node("matmul", (columns, constant(places)), weight.shape, weight.dtype))
-    return build.linear(x, weight, constant(values @ offset + (bias.tensor if bias else 0)))
+    return build.linear(x, weight, constant(values @ offset + (bias.tensor if bias else 0)), loads=loads)
 
 
 def for_cuda(graph: Graph) -> Graph:
@@ -73,7 +74,7 @@ def halves(graph: Graph, samples: Iterable[Mapping[str, Tensor]]) -> frozenset[N
 
     Sums over a length and angles made from positions grow with the input, so they never qualify.
     """
-    fits, chosen = fitting_float16(graph, samples), set[Node]()
+    fits, chosen = fitting_float16(graph, samples) - routing.routers(graph).keys(), set[Node]()
     for node in graph.nodes:
         operands = node.args[:3] if node.op == "attention" else node.operands
         if node not in fits or any(x.dtype.is_floating_point and x not in fits for x in operands):

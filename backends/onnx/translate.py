@@ -8,7 +8,7 @@ import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 import graphopt
-from graphopt.backends.onnx import elementwise, layers, movement
+from graphopt.backends.onnx import elementwise, experts, layers, movement
 from graphopt.backends.onnx.attention import GridAttention
 from graphopt.backends.onnx.builder import MICROSOFT, Value, initializer, typed
 from graphopt.backends.onnx.convolutions import convolutional
@@ -35,6 +35,7 @@ RULES: dict[str, Rule] = {
     **elementwise.RULES,
     **movement.RULES,
     **layers.RULES,
+    **experts.RULES,
     "attention": _attention,
     "foreign": inline,
 }
