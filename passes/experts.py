@@ -18,7 +18,15 @@ from graphopt.passes.base import Context, Pass
 from graphopt.passes.prune import Prune
 from graphopt.passes.routed import fitting, nodes
 from graphopt.passes.routed.fitting import Layer, Rows
-from graphopt.passes.routed.refit import WEIGHT_ROWS, Refit, feed_forwards, fewest_rows, gather, width_of
+from graphopt.passes.routed.refit import (
+    PRUNING_TOKENS,
+    WEIGHT_ROWS,
+    Refit,
+    feed_forwards,
+    fewest_rows,
+    gather,
+    width_of,
+)
 from graphopt.passes.routed.view import routed_view
 
 _METHODS = ("narrow", "split", "upcycle")
@@ -65,7 +73,7 @@ class Experts(Refit):
 
     def _tokens_wanted(self, graph: Graph, context: Context) -> int:
         if self.method != "narrow":
-            return 2**15 if self.method == "split" else _TOKENS_EACH
+            return PRUNING_TOKENS if self.method == "split" else _TOKENS_EACH
         asked, busy = self._each("count", graph), gather(graph, context, _TOKENS_EACH).rows_a_call
         return max(4, *(int(asked[node] or _worth_reading(busy[node])) for node in asked)) * _TOKENS_EACH
 
@@ -131,7 +139,7 @@ class Experts(Refit):
         return routed_view(graph, self.fitted(graph, context), context)
 
     def control(self) -> Pass | None:
-        return None if self.method == "upcycle" else Prune(self.keep, self.tokens)
+        return None if self.method == "upcycle" else Prune(self.keep, min(self.tokens or 1, PRUNING_TOKENS))
 
 
 def _worth_reading(rows_a_call: float) -> int:

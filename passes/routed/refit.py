@@ -29,6 +29,7 @@ _LEAST_SHARE, _MOST_SHARE = 1 / 32, 0.85  # of one layer's; with more, it stays 
 _SURVEY_TOKENS = 4096
 _MOST_MULTIPLICATIONS = 2e12  # in one run over the samples; with the next, it bounds a fit's time and memory
 _MOST_HIDDEN_VALUES = 2**28
+PRUNING_TOKENS = 2**15  # one layer gains nothing from more
 WEIGHT_ROWS = 24  # reading a weight from memory takes about as long as multiplying so many rows by it
 
 
@@ -100,7 +101,7 @@ class Refit(Pass):
         return max(map(fewest_rows, feed_forwards(graph)))
 
     def _tokens_wanted(self, graph: Graph, context: Context) -> int:
-        return 2**14
+        return PRUNING_TOKENS
 
     def _fit(self, graph: Graph, ffn: Node, rows: Rows, keep: float) -> Node:
         raise NotImplementedError
@@ -140,11 +141,10 @@ class Refit(Pass):
         if not (changed := self._changed(graph)):
             return
         samples = gather(graph, context, int(self.tokens or 1)).samples
-        targets = context.once(("streams", graph, len(samples)), lambda: _original_streams(graph, samples))
-        replay = Replay(graph, samples)
+        targets, replay = _original_streams(graph, samples, context), Replay(graph, samples)
         for ffn, keep in changed.items():
             x, *before = replay.rows([ffn.args[0], *_stream_around(graph, ffn)[1:]])
-            new = self._fit(graph, ffn, _rows(ffn, x, targets[ffn], sum(before)), keep)
+            new = self._fit(graph, ffn, _rows(ffn, x, targets[ffn][: len(x)], sum(before)), keep)
             yield ffn, new
             if ffn is not list(changed)[-1]:
                 replay.replace(ffn, new)
@@ -178,9 +178,13 @@ def _stream_around(graph: Graph, ffn: Node) -> list[Node]:
     return [ffn]
 
 
-def _original_streams(graph: Graph, samples: Sequence[Mapping[str, Tensor]]) -> dict[Node, Tensor]:
-    replay = Replay(graph, samples)
-    return {ffn: replay.rows(_stream_around(graph, ffn)[:1])[0] for ffn in feed_forwards(graph)}
+def _original_streams(graph: Graph, samples: Sequence[Mapping[str, Tensor]], context: Context) -> dict[Node, Tensor]:
+    """Samples are always taken from the start, so the streams of more of them will do."""
+    known: dict[int, dict[Node, Tensor]] = context.once(("streams", graph), dict)
+    if max(known, default=0) < len(samples):
+        replay = Replay(graph, samples)
+        known[len(samples)] = {ffn: replay.rows(_stream_around(graph, ffn)[:1])[0] for ffn in feed_forwards(graph)}
+    return known[max(known)]
 
 
 def _rows(ffn: Node, x: Tensor, after: Tensor, before: Tensor | float) -> Rows:
