@@ -11,7 +11,7 @@ from graphopt.runtime.model import Model
 
 Recipe = tuple[Pass, ...]
 _MARGIN = 0.8  # the best of many tries on one set looks better than it is, so a chosen one must clear the budget
-_METRIC_MARGIN = 0.5  # restructured layers change many answers both ways, so their score on one set is noisy
+_METRIC_MARGIN = 0.7  # restructured layers change many answers both ways, so their score on one set is noisy
 _FORMATS_SHARE = 0.5  # of the budget, where layers are restructured too
 
 
@@ -21,6 +21,7 @@ class Candidate(NamedTuple):
     model: Model
     quality: Quality
     seconds: float | None  # None if `model` only stands in for one that this machine cannot run
+    release: Callable[[], None]  # forgets the work that was kept for it, once it is out of the running
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,10 @@ class Budget:
         allowed = max_drop * (_METRIC_MARGIN if best.quality.metric else _MARGIN)
         for position in reversed(ladders):
             if best.quality.drop > allowed:
-                best = self._bisect(self._careful(best.recipe, position), lambda x: x.quality.drop <= allowed)
+                best.release()
+                best = self._bisect(
+                    self._careful(best.recipe, position), lambda x: x.quality.drop <= allowed, is_dear=True
+                )
         return best
 
     def _formats(self, recipe: Recipe, max_drop: float, share: float) -> Candidate:
@@ -73,14 +77,20 @@ class Budget:
         return self._bisect(recipes[failed + 1 : held + 1], holds, best) if holds(best) else best
 
     def _bisect(
-        self, recipes: list[Recipe], holds: Callable[[Candidate], bool], last: Candidate | None = None
+        self,
+        recipes: list[Recipe],
+        holds: Callable[[Candidate], bool],
+        last: Candidate | None = None,
+        is_dear: bool = False,
     ) -> Candidate:
-        """The first that holds, or the last."""
+        """The first that holds, or the last. Candidates that are dear have weights of their own, and share little."""
         failed, held = -1, len(recipes) - 1
         while held - failed > 1:
             middle = (failed + held) // 2
             if holds(candidate := self.attempt(recipes[middle])):
-                last, held = candidate, middle
+                beaten, last, held = last, candidate, middle
             else:
-                failed = middle
+                beaten, failed = candidate, middle
+            if beaten and is_dear:
+                beaten.release()
         return last or self.attempt(recipes[-1])

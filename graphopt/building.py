@@ -98,12 +98,14 @@ class Building:
 
     def _attempt(self, backend: Backend, steps: Recipe) -> Candidate:
         self.progress("compiling")
+        known = self.context.known()
         job = self.job(self.graph_after(steps))
         stand_in = backend.stand_in(job)
         model = self.model(job, stand_in or backend.build(job))
         self.progress("measuring")
         quality = self.judge(model, self.max_drop)
-        return Candidate(steps, job.graph, model, quality, None if stand_in else self.judge.seconds)
+        release = functools.partial(self.context.forget, self.context.known() - known)
+        return Candidate(steps, job.graph, model, quality, None if stand_in else self.judge.seconds, release)
 
     def _retreats(self, steps: Recipe, position: int) -> Sequence[Pass]:
         step, before = steps[position], steps[:position]

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar, TypeVar
 
@@ -31,6 +31,13 @@ class Context:
         if key not in self._done:
             self._done[key] = work()
         return self._done[key]
+
+    def known(self) -> set[Hashable]:
+        return set(self._done)
+
+    def forget(self, keys: Iterable[Hashable]) -> None:
+        for key in keys:
+            self._done.pop(key, None)
 
     def plenty(self) -> Iterator[dict[str, Tensor]]:
         """Every sample that does not judge, for passes that need many. They are read only as far as they are taken."""

@@ -27,7 +27,7 @@ from graphopt.passes.routed.replay import Replay
 _SHARES = (1 / 16, 3 / 32, 1 / 8, 3 / 16, 1 / 4, 3 / 8, 1 / 2, 3 / 4)  # of all layers' work: the steps back
 _LEAST_SHARE, _MOST_SHARE = 1 / 32, 0.85  # of one layer's; with more, it stays dense
 _SURVEY_TOKENS = 4096
-_MOST_MULTIPLICATIONS = 2e12  # in one run over the samples; with the next, it bounds a fit's time and memory
+_MOST_MULTIPLICATIONS = 1.3e12  # in one run over the samples; with the next, it bounds a fit's time and memory
 _MOST_HIDDEN_VALUES = 2**28
 PRUNING_TOKENS = 2**15  # one layer gains nothing from more
 WEIGHT_ROWS = 24  # reading a weight from memory takes about as long as multiplying so many rows by it
