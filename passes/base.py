@@ -39,10 +39,15 @@ class Context:
         for key in keys:
             self._done.pop(key, None)
 
+    @property
+    def spare(self) -> Sequence[dict[str, Tensor]]:
+        """A few that `plenty` leaves out, for a pass to check its own work on."""
+        return self.samples[: len(self.samples) // 4]
+
     def plenty(self) -> Iterator[dict[str, Tensor]]:
-        """Every sample that does not judge, for passes that need many. They are read only as far as they are taken."""
+        """The samples that do not judge, for passes that need many. They are read only as far as they are taken."""
         self.unread, again = itertools.tee(self.unread)
-        return itertools.chain(self.samples, again)
+        return itertools.chain(self.samples[len(self.spare) :], again)
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -20,11 +20,11 @@ from graphopt.ir import Graph, Node, evaluate, run
 from graphopt.ir.interpreter import bind
 from graphopt.ir.trainable import TrainableGraph, weights_of
 from graphopt.passes.base import Context, Pass
+from graphopt.passes.rough import RoughProducts
 
 Inputs = Mapping[str, Tensor]
 
 _MOST_CALLS = 20_000
-_HELD_CALLS = 4  # decide whether the training helped
 _STEP_ROWS = 512  # small calls add up to a step
 _WARM_UP = 0.1  # of the training
 _MASKED = 1e8
@@ -36,7 +36,7 @@ class Distil(Pass):
 
     seconds: float = 60
     steps: int | None = None  # in the place of the time limit, so that a build can be repeated
-    rate: float = 0.01  # the largest step, as a share of a weight's usual size
+    rate: float = 0.007  # the largest step, as a share of a weight's usual size
     weights: str = "new"
 
     needs = "name it after a pass that changes layers, such as experts; or else training did not help in the time given"
@@ -62,9 +62,8 @@ class Distil(Pass):
     ) -> Graph:
         """The student as it was, unless training brought it closer on samples that it was not trained on."""
         started, stream = time.monotonic(), iter(samples)
-        held, first = list(itertools.islice(stream, _HELD_CALLS)), next(stream, None)
-        if first is None:
-            raise OptionError(f"distillation needs more than {3 * _HELD_CALLS} samples; thousands of rows do best")
+        if not (held := context.spare or list(itertools.islice(stream, 1))) or not (first := next(stream, None)):
+            raise OptionError("distillation needs six samples or more; thousands of rows do best")
         model, loss = TrainableGraph(student, trained, balance=0, jitter=0), _Loss(student, teacher, context)
 
         @torch.no_grad()
@@ -85,7 +84,7 @@ class Distil(Pass):
             optimizer.zero_grad()
             rows = 0
             while rows < _STEP_ROWS:
-                with torch.enable_grad():
+                with torch.enable_grad(), RoughProducts():
                     value, count = loss(model, next(calls))
                     value.backward()
                 rows += max(count, _STEP_ROWS // 32)

@@ -32,7 +32,7 @@ from graphopt.passes.routed.view import routed_view
 _METHODS = ("narrow", "split", "upcycle")
 _MOST_CHOSEN = 32  # experts, unless more are asked for
 _MOST_GROWTH = 8  # of a layer's weights, likewise
-_TOKENS_EACH = 4096
+_TOKENS_EACH = 4096  # are sought; with fewer in all, half as many will do
 _UPCYCLED = 8
 
 
@@ -73,7 +73,7 @@ class Experts(Refit):
 
     def _tokens_wanted(self, graph: Graph, context: Context) -> int:
         if self.method != "narrow":
-            return PRUNING_TOKENS if self.method == "split" else _TOKENS_EACH
+            return 2 * PRUNING_TOKENS if self.method == "split" else _TOKENS_EACH
         asked, busy = self._each("count", graph), gather(graph, context, _TOKENS_EACH).rows_a_call
         return max(4, *(int(asked[node] or _worth_reading(busy[node])) for node in asked)) * _TOKENS_EACH
 
@@ -87,7 +87,7 @@ class Experts(Refit):
         _, rows, busy = gather(graph, context, step.tokens)
 
         def count(ffn: Node, asked: int | None, keep: float) -> int:
-            useful = min(round(rows[ffn] / _TOKENS_EACH), _worth_reading(busy[ffn]), _MOST_GROWTH // keep)
+            useful = min(2 * rows[ffn] // _TOKENS_EACH, _worth_reading(busy[ffn]), _MOST_GROWTH // keep)
             return int(max(min(asked or max(useful, 2), rows[ffn] // fewest_rows(ffn)), 1)) if keep < 1 else 1
 
         counts = self._each("count", graph)
@@ -117,6 +117,8 @@ class Experts(Refit):
         if self.method == "split":
             count, size, common, k = _split_sizes(layer.width, width, count, int(self.top_k or 0))
             router, shared, experts = fitting.split_experts(layer, rows, count, size, common, k)
+        elif self.method == "narrow":
+            router = fitting.narrowing_router(layer, rows, count, width)
         else:
             router, experts = fitting.clustering_router(rows.x, count), [layer] * count
         choices = routing.choose(scores := nodes.scores(ffn, router), k)
@@ -124,7 +126,7 @@ class Experts(Refit):
         if self.gates or (self.gates is None and self.method == "upcycle"):
             gates = nodes.probability_gates(scores, choices, float(probability.mean()))
             gate = probability / probability.mean()
-            rows = Rows(rows.x, rows.y / gate[:, None], rows.weight * gate.square())
+            rows = rows._replace(y=rows.y / gate[:, None], weight=rows.weight * gate.square())
         if self.method == "narrow":
             experts = fitting.narrow_experts(layer, rows, chosen, count, width)
         if self.capacity and (fits := nodes.within_capacity(graph, choices, count, self.capacity)):

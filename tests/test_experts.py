@@ -188,7 +188,7 @@ def test_a_sparse_model_gets_the_same_op_and_matches_its_original(name, tmp_path
 
 
 def test_too_few_samples_is_an_error_that_says_how_many_are_needed():
-    with pytest.raises(InputError, match=r"needs 1,024 tokens .* give 234\. .* 3,072 tokens or more"):
+    with pytest.raises(InputError, match=r"needs 1,024 tokens .* give 234\. .* 4,096 tokens or more"):
         Experts(count=8).settled(traced(), Context({"x": SAMPLES[0]}, [{"x": x} for x in SAMPLES[:2]]))
 
 

@@ -21,15 +21,15 @@ from graphopt.ir.work import multiplications
 from graphopt.passes.base import Context, Pass
 from graphopt.passes.harm import estimate_harm
 from graphopt.passes.routed import nodes
-from graphopt.passes.routed.fitting import Layer, Rows, narrowed
+from graphopt.passes.routed.fitting import Layer, Rows, narrowed, neuron_worth
 from graphopt.passes.routed.replay import Replay
 
 _SHARES = (1 / 16, 3 / 32, 1 / 8, 3 / 16, 1 / 4, 3 / 8, 1 / 2, 3 / 4)  # of all layers' work: the steps back
 _LEAST_SHARE, _MOST_SHARE = 1 / 32, 0.85  # of one layer's; with more, it stays dense
-_SURVEY_TOKENS = 4096
+_SURVEY_TOKENS = 6144
 _MOST_MULTIPLICATIONS = 1.3e12  # in one run over the samples; with the next, it bounds a fit's time and memory
 _MOST_HIDDEN_VALUES = 2**28
-PRUNING_TOKENS = 2**15  # one layer gains nothing from more
+PRUNING_TOKENS = 2**14  # one layer gains little from more
 WEIGHT_ROWS = 24  # reading a weight from memory takes about as long as multiplying so many rows by it
 
 
@@ -116,8 +116,8 @@ class Refit(Pass):
         rows = gather(graph, context, tokens).rows
         if (found := max(rows.values())) < needed:
             raise InputError(
-                f"{self.name} needs {needed:,} tokens to fit to, and the samples give {found:,}. Two thirds of a small "
-                f"set are held back to judge by, so give {3 * needed:,} tokens or more; tens of thousands do best"
+                f"{self.name} needs {needed:,} tokens to fit to, and the samples give {found:,}. Three quarters of a "
+                f"small set are held back, so give {4 * needed:,} tokens or more; tens of thousands do best"
             )
         keeps = self._each("keep", graph) if self.keep else _shares(graph, context, _SHARES[0])
         if scarce := [node for node in layers if rows[node] < fewest_rows(node) and keeps[node] < 1]:
@@ -144,7 +144,9 @@ class Refit(Pass):
         targets, replay = _original_streams(graph, samples, context), Replay(graph, samples)
         for ffn, keep in changed.items():
             x, *before = replay.rows([ffn.args[0], *_stream_around(graph, ffn)[1:]])
-            new = self._fit(graph, ffn, _rows(ffn, x, targets[ffn][: len(x)], sum(before)), keep)
+            after = targets[ffn][: len(x)]
+            rows = Rows(x, after - sum(before), _row_weights(ffn, after), _survey(graph, context)[ffn].worth)
+            new = self._fit(graph, ffn, rows, keep)
             yield ffn, new
             if ffn is not list(changed)[-1]:
                 replay.replace(ffn, new)
@@ -187,12 +189,12 @@ def _original_streams(graph: Graph, samples: Sequence[Mapping[str, Tensor]], con
     return known[max(known)]
 
 
-def _rows(ffn: Node, x: Tensor, after: Tensor, before: Tensor | float) -> Rows:
+def _row_weights(ffn: Node, after: Tensor) -> Tensor:
     """A few tokens, such as a text's first, are a hundred times the size of the rest. The next norm levels that."""
     sizes = after.norm(dim=1)
     if not sizes.isfinite().all():
         raise QualityError(f"the result of {ffn.origin} is not finite on the samples, so nothing can be fitted to it")
-    return Rows(x, after - before, ((2 * sizes.median() + 1e-12) / (sizes + 1e-12)).clamp(max=1).square())
+    return ((2 * sizes.median() + 1e-12) / (sizes + 1e-12)).clamp(max=1).square()
 
 
 def _costs(graph: Graph, context: Context) -> dict[Node, float]:
@@ -210,9 +212,20 @@ def _shares(graph: Graph, context: Context, total: float) -> dict[Node, float]:
     return {x: 1 if keep > _MOST_SHARE else round(keep * 32) / 32 for x, keep in zip(costs, best.tolist())}
 
 
+def _survey(graph: Graph, context: Context) -> dict[Node, Rows]:
+    """What each of the original's layers does to a few thousand tokens."""
+
+    def layers() -> Iterator[tuple[Node, Rows]]:
+        replay = Replay(graph, gather(graph, context, _SURVEY_TOKENS).samples)
+        for ffn in feed_forwards(graph):
+            x, y, after = (z[:_SURVEY_TOKENS] for z in replay.rows([ffn.args[0], ffn, _stream_around(graph, ffn)[0]]))
+            weight = _row_weights(ffn, after)
+            yield ffn, Rows(x, y, weight, neuron_worth(Layer.of(ffn), x, after, weight))
+
+    return context.once(("survey", graph), lambda: dict(layers()))
+
+
 def _harms(graph: Graph, context: Context) -> dict[Node, float]:
-    replay, pruned = Replay(graph, gather(graph, context, _SURVEY_TOKENS).samples), {}
-    for ffn in feed_forwards(graph):
-        x, y, after = replay.rows([ffn.args[0], ffn, _stream_around(graph, ffn)[0]])
-        pruned[ffn] = nodes.dense(ffn, narrowed(Layer.of(ffn), _rows(ffn, x, after, after - y), width_of(ffn, 0.25)))
-    return {node: harm.error for node, harm in estimate_harm(graph, pruned, context, _SURVEY_TOKENS // 2).items()}
+    surveyed = _survey(graph, context).items()
+    pruned = {ffn: nodes.dense(ffn, narrowed(Layer.of(ffn), rows, width_of(ffn, 0.25))) for ffn, rows in surveyed}
+    return {node: harm.error for node, harm in estimate_harm(graph, pruned, context, _SURVEY_TOKENS // 4).items()}

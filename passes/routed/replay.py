@@ -7,6 +7,7 @@ from torch import Tensor
 
 from graphopt.ir import Graph, Node, ancestry, evaluate
 from graphopt.ir.interpreter import bind_all
+from graphopt.passes.rough import RoughProducts
 
 
 class Replay:
@@ -34,5 +35,6 @@ class Replay:
         waiting = (x for x in self._done if x.op != "constant" and not self._done.issuperset(self._graph.users[x]))
         kept = list(dict.fromkeys([*self._graph.inputs, *nodes, *waiting]))
         for number, (values, sizes) in enumerate(self._calls):
-            found = evaluate([replacements.get(x, x) for x in kept], values, sizes)
+            with RoughProducts():
+                found = evaluate([replacements.get(x, x) for x in kept], values, sizes)
             self._calls[number] = dict(zip(kept, found)), sizes
