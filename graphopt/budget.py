@@ -1,5 +1,6 @@
 """Holds the quality budget: over it, lossy passes step back, their most harmful layers first."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -43,14 +44,17 @@ class Budget:
         best = self._formats(undone, max_drop, _FORMATS_SHARE if ladders else 1)
         if not ladders:
             return best
+        best.release()
         best = self.attempt(tuple(recipe[n] if n in ladders else step for n, step in enumerate(best.recipe)))
         allowed = max_drop * (_METRIC_MARGIN if best.quality.metric else _MARGIN)
         for position in reversed(ladders):
             if best.quality.drop > allowed:
+                recipes = self._careful(best.recipe, position)
                 best.release()
-                best = self._bisect(
-                    self._careful(best.recipe, position), lambda x: x.quality.drop <= allowed, is_dear=True
-                )
+                if recipe[position].retreats_halve:
+                    best = self._stride(recipes, allowed, best.quality.drop)
+                else:
+                    best = self._bisect(recipes, lambda x: x.quality.drop <= allowed, is_dear=True)
         return best
 
     def _formats(self, recipe: Recipe, max_drop: float, share: float) -> Candidate:
@@ -75,6 +79,17 @@ class Budget:
         while not holds(best := self.attempt(recipes[held])) and held < len(recipes) - 1:
             failed, held = held, min(2 * held + 1, len(recipes) - 1)
         return self._bisect(recipes[failed + 1 : held + 1], holds, best) if holds(best) else best
+
+    def _stride(self, recipes: list[Recipe], allowed: float, drop: float) -> Candidate:
+        """As many steps at once as the drop must be halved."""
+        halvings = math.log2(min(drop / max(allowed, 1e-12), 1e9))
+        position = min(max(round(halvings), 1), len(recipes)) - 1
+        candidate = self.attempt(recipes[position])
+        if (drop := candidate.quality.drop) <= allowed or not (rest := recipes[position + 1 :]):
+            return candidate
+        candidate.release()
+        del candidate
+        return self._stride(rest, allowed, drop)
 
     def _bisect(
         self,

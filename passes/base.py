@@ -1,5 +1,6 @@
 """What a pass is, and what it may know besides the graph."""
 
+import gc
 import itertools
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -38,6 +39,7 @@ class Context:
     def forget(self, keys: Iterable[Hashable]) -> None:
         for key in keys:
             self._done.pop(key, None)
+        gc.collect()
 
     @property
     def spare(self) -> Sequence[dict[str, Tensor]]:
@@ -60,6 +62,7 @@ class Pass:
 
     after_fusion: ClassVar[bool] = False  # if not, the pass sees whole feed-forward layers
     needs: ClassVar[str] = "nothing matches it"  # why it might change nothing
+    retreats_halve: ClassVar[bool] = False  # each about halves the loss, so the budget can tell how many to skip
     needs_own_samples: ClassVar[bool] = False  # it learns from them, so text from elsewhere will not do
 
     def apply(self, graph: Graph, context: Context) -> Graph:

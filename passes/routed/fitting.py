@@ -13,7 +13,7 @@ from graphopt.passes.rough import RoughProducts
 
 _ROUNDS = 8  # of each alternation
 _ROUTED_ROWS = 2**15  # that a router is fitted to
-_ROUTED_VALUES = 2**26  # and their neurons
+_ROUTED_VALUES = 2**25  # and their neurons
 _COMPARED = 4096  # neurons at once, as that takes cubic time
 _SCORE_SPREAD = 0.1  # small, so that gates start nearly level and training can still move a router
 

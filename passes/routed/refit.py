@@ -24,7 +24,7 @@ from graphopt.passes.routed import nodes
 from graphopt.passes.routed.fitting import Layer, Rows, narrowed, neuron_worth
 from graphopt.passes.routed.replay import Replay
 
-_SHARES = (1 / 16, 3 / 32, 1 / 8, 3 / 16, 1 / 4, 3 / 8, 1 / 2, 3 / 4)  # of all layers' work: the steps back
+_SHARES = (1 / 16, 1 / 8, 3 / 16, 1 / 4, 3 / 8, 1 / 2, 3 / 4)  # of all layers' work: the steps back
 _LEAST_SHARE, _MOST_SHARE = 1 / 32, 0.85  # of one layer's; with more, it stays dense
 _SURVEY_TOKENS = 6144
 _MOST_MULTIPLICATIONS = 1.3e12  # in one run over the samples; with the next, it bounds a fit's time and memory
@@ -77,7 +77,7 @@ class Refit(Pass):
     tokens: int | None = None  # to fit to
 
     needs = "it has no feed-forward layer, or `keep` leaves them whole"
-    needs_own_samples = True
+    needs_own_samples = retreats_halve = True
 
     def __post_init__(self) -> None:
         self._check("keep", lambda x: 0 < x <= 1, "a share above 0 and up to 1")
@@ -144,7 +144,7 @@ class Refit(Pass):
         targets, replay = _original_streams(graph, samples, context), Replay(graph, samples)
         for ffn, keep in changed.items():
             x, *before = replay.rows([ffn.args[0], *_stream_around(graph, ffn)[1:]])
-            after = targets[ffn][: len(x)]
+            after = targets[ffn][: len(x)].float()
             rows = Rows(x, after - sum(before), _row_weights(ffn, after), _survey(graph, context)[ffn].worth)
             new = self._fit(graph, ffn, rows, keep)
             yield ffn, new
@@ -185,7 +185,9 @@ def _original_streams(graph: Graph, samples: Sequence[Mapping[str, Tensor]], con
     known: dict[int, dict[Node, Tensor]] = context.once(("streams", graph), dict)
     if max(known, default=0) < len(samples):
         replay = Replay(graph, samples)
-        known[len(samples)] = {ffn: replay.rows(_stream_around(graph, ffn)[:1])[0] for ffn in feed_forwards(graph)}
+        known[len(samples)] = {
+            ffn: replay.rows(_stream_around(graph, ffn)[:1])[0].bfloat16() for ffn in feed_forwards(graph)
+        }
     return known[max(known)]
 
 

@@ -1,5 +1,6 @@
 """Runs a graph on many samples a layer at a time, so that a layer can be fitted and changed before the next is run."""
 
+import ctypes
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
@@ -38,3 +39,10 @@ class Replay:
             with RoughProducts():
                 found = evaluate([replacements.get(x, x) for x in kept], values, sizes)
             self._calls[number] = dict(zip(kept, found)), sizes
+        _give_back_memory()
+
+
+def _give_back_memory() -> None:
+    """Many tensors of middling size leave holes that glibc keeps, which add up to gigabytes."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
