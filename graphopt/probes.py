@@ -15,7 +15,7 @@ from graphopt.errors import GraphError, InputError
 from graphopt.ir import Graph, run
 from graphopt.ir.interpreter import bind, resize, resized
 from graphopt.ir.sizes import symbol
-from graphopt.quality import MASKED, Evidence, Judge, kinds_in
+from graphopt.quality import MASKED, Evidence, Judge, is_computed, kinds_in
 from graphopt.runtime.formulas import formulas
 from graphopt.runtime.model import Model
 from graphopt.runtime.signature import Input, Signature
@@ -37,14 +37,9 @@ def own_evidence(model: Model, calls: Iterable[Any] | None) -> Evidence:
     if not (drawn := samples.draw(stream, model.graph, signature)).judging:
         raise InputError("the model needs samples to check the file on; give some, or --data")
     answers = [_results(model, sample) for sample in drawn.judging]
-    real = [{n: _is_computed(x) for n, x in enumerate(results) if x.is_floating_point()} for results in answers]
+    real = [{n: is_computed(x) for n, x in enumerate(results) if x.is_floating_point()} for results in answers]
     judge = Judge(signature, drawn.judging, answers, real, kinds_in(model.report.quality))
     return Evidence(judge, drawn.fitting or drawn.judging)
-
-
-def _is_computed(output: Tensor) -> Tensor:
-    """Padding is a token of zeros, or a score that can never win."""
-    return (output != 0).any(-1, keepdim=True) & (output > -MASKED)
 
 
 def _results(model: Model, inputs: Inputs) -> list[Tensor]:

@@ -24,6 +24,23 @@ KINDS = ("scores", "values")
 MASKED = 1e8  # larger than any real score or value
 
 
+class Tally:
+    """Adds up how far one output is from the right answers, call by call."""
+
+    def __init__(self, kind: str) -> None:
+        (self._sum, self._finish), self._total = _MEASURES[kind], Counter[str]()
+
+    def add(self, found: Tensor, wanted: Tensor, real: Tensor | None) -> None:
+        if found.shape != wanted.shape:  # a size that depends on the data has changed
+            found = torch.full(wanted.shape, math.nan)
+        self._total.update(
+            self._sum(found, wanted, (torch.tensor(True) if real is None else real).expand(wanted.shape))
+        )
+
+    def measures(self) -> dict[str, float]:
+        return self._finish(self._total)  # type: ignore[arg-type]
+
+
 class Judge:
     """Holds the right answers on the judging samples, and measures candidates against them.
 
@@ -62,9 +79,7 @@ class Judge:
         judge.original_seconds, judge._metric = time.perf_counter() - start, metric
         if metric:
             with original.inference():
-                judge._score = score = _call_metric(metric, original.model)
-            if not math.isfinite(score) or score == 0:
-                raise QualityError(f"the metric gives {score} for the original, so no share of it can be lost")
+                judge._score = original_score(metric, original.model)
         return judge
 
     def time(self, model: Model, calls: int = 8) -> float:
@@ -75,24 +90,18 @@ class Judge:
         return time.perf_counter() - start
 
     def __call__(self, model: Model, max_drop: float | None) -> Quality:
-        totals: list[Any] = [Counter() for _ in self._names]
+        tallies = [Tally(kind) for kind in self.kinds]
         start = time.perf_counter()
         results = [model.runner.run(*call) for call in self._calls]
         self.seconds = time.perf_counter() - start
         for found, answers, real in zip(results, self._answers, self._real):
-            for number, (kind, total) in enumerate(zip(self.kinds, totals)):
-                mask = real.get(number, torch.tensor(True)).expand(answers[number].shape)
-                result = torch.from_numpy(found[number])
-                if result.shape != mask.shape:  # a size that depends on the data has changed
-                    result = torch.full(mask.shape, math.nan)
-                total.update(_MEASURES[kind][0](result, answers[number], mask))
-        measures = {name: _MEASURES[kind][1](total) for name, kind, total in zip(self._names, self.kinds, totals)}
-        drops = [value for measure in measures.values() for value in measure.values()]
-        scores = [self._score, _call_metric(self._metric, model)] if self._metric else None
-        drops = [(scores[0] - scores[1]) / abs(scores[0])] if scores else drops
+            for number, tally in enumerate(tallies):
+                tally.add(torch.from_numpy(found[number]), answers[number], real.get(number))
+        measures = {name: tally.measures() for name, tally in zip(self._names, tallies)}
+        scores = [self._score, call_metric(self._metric, model)] if self._metric else None
         lengths = [sizes["length"] for _, sizes in self._calls if "length" in sizes]
         return Quality(
-            drop=math.inf if any(map(math.isnan, drops)) else max(drops),
+            drop=drop_of(measures, scores),
             max_drop=max_drop,
             outputs=measures,
             rows=sum(sizes.get("batch", 1) for _, sizes in self._calls),
@@ -112,7 +121,31 @@ def kinds_in(quality: Quality) -> list[str]:
     return [next(kinds[name] for name in measures if name in kinds) for measures in quality.outputs.values()]
 
 
-def _call_metric(metric: Metric, model: Any) -> float:
+def drop_of(measures: Mapping[str, Mapping[str, float]], scores: Sequence[float] | None) -> float:
+    """The share of the user's score that is lost or, without one, the worst of the measures."""
+    drops = [(scores[0] - scores[1]) / abs(scores[0])] if scores else [x for m in measures.values() for x in m.values()]
+    return math.inf if any(map(math.isnan, drops)) else max(drops)
+
+
+def is_computed(output: Tensor) -> Tensor:
+    """In a compiled model's output, padding is a token of zeros, or a score that can never win."""
+    return (output != 0).any(-1, keepdim=True) & ~(output <= -MASKED)
+
+
+def guess_kind(name: str, shape: Sequence[Any], model: Any) -> str:
+    """Of a floating-point output."""
+    problem = getattr(getattr(model, "config", None), "problem_type", None)
+    is_choice = name.endswith("logits") and problem in (None, "single_label_classification")
+    return "scores" if is_choice and len(shape) > 1 and shape[-1] != 1 else "values"
+
+
+def original_score(metric: Metric, model: Any) -> float:
+    if not math.isfinite(score := call_metric(metric, model)) or score == 0:
+        raise QualityError(f"the metric gives {score} for the original, so no share of it can be lost")
+    return score
+
+
+def call_metric(metric: Metric, model: Any) -> float:
     score = metric(model)
     try:
         return float(score)
@@ -128,14 +161,10 @@ def output_kinds_of(
     for name, kind in stated.items():
         if name not in names or kind not in KINDS:
             raise OptionError(f"output_kinds maps outputs ({', '.join(names)}) to one of {KINDS}, not {name} to {kind}")
-    problem = getattr(getattr(original.model, "config", None), "problem_type", None)
-
-    def guess(name: str, node: Node) -> str:
-        is_choice = name.endswith("logits") and problem in (None, "single_label_classification")
-        return "scores" if is_choice and node.rank > 1 and node.shape[-1] != 1 else "values"
-
-    pairs = zip(names, graph.outputs)
-    return [stated.get(name) or guess(name, node) if node.dtype.is_floating_point else "ids" for name, node in pairs]
+    return [
+        stated.get(name) or guess_kind(name, node.shape, original.model) if node.dtype.is_floating_point else "ids"
+        for name, node in zip(names, graph.outputs)
+    ]
 
 
 def _sum_scores(found: Tensor, wanted: Tensor, real: Tensor) -> Sums:

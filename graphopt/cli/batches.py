@@ -2,20 +2,23 @@
 
 import itertools
 import json
+import math
 import tempfile
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.lib import format as npy
 
 from graphopt.cli.rows import Row
 from graphopt.errors import DataError
 from graphopt.runtime.model import Model
 
 Item = TypeVar("Item")
-_IMAGE_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+_IMAGE_SUFFIXES = {".avif", ".bmp", ".gif", ".heic", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 
 
 class Batch(NamedTuple):
@@ -45,7 +48,7 @@ class TextEncoder:
             raise DataError("the model has no tokenizer, so it cannot read text; give it .npz tensors")
         config = json.loads(files["tokenizer_config.json"])
         self._tokenizer = Tokenizer.from_buffer(files["tokenizer.json"])
-        self._names, self._longest, self._has_decoder = config["model_input_names"], longest, has_decoder
+        self._names, self.longest, self._has_decoder = config["model_input_names"], longest, has_decoder
         self._pad = self._tokenizer.token_to_id(config.get("pad_token") or config.get("eos_token") or "") or 0
         self._start = json.loads(files.get("generation_config.json", "{}")).get("decoder_start_token_id", self._pad)
         if truncate:
@@ -71,10 +74,10 @@ class TextEncoder:
         """Ids, token types and the mask."""
         encodings = self._tokenizer.encode_batch_fast(texts)
         lengths = np.array([len(encoding) for encoding in encodings])
-        if lengths.max() > self._longest:
-            first = int(np.argmax(lengths > self._longest))
+        if lengths.max() > self.longest:
+            first = int(np.argmax(lengths > self.longest))
             raise DataError(
-                f"{rows[first].place}: {lengths[first]} tokens, but the model takes {self._longest}; "
+                f"{rows[first].place}: {lengths[first]} tokens, but the model takes {self.longest}; "
                 "shorten it, or pass --truncate"
             )
         mask = np.arange(max(lengths.max(), 2)) < lengths[:, None]
@@ -90,21 +93,33 @@ def other_batches(path: Path, files: Mapping[str, bytes], size: int) -> Iterator
 
 def _tensor_batches(path: Path, size: int) -> Iterator[Batch]:
     try:
-        with np.load(path) as archive:
-            arrays = dict(archive)
-    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        with zipfile.ZipFile(path) as archive:
+            arrays = {name.removesuffix(".npy"): _pieces(archive.open(name), size) for name in archive.namelist()}
+            counts = {name: count for name, (count, _) in arrays.items()}
+            if len(set(counts.values())) != 1 or 0 in counts.values():
+                raise ValueError(f"the arrays must all have the same number of rows, one or more, not {counts}")
+            yield from (Batch(dict(zip(arrays, x))) for x in zip(*(pieces for _, pieces in arrays.values())))
+    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(f"cannot read {path} as .npz tensors: {error}") from error
-    counts = {name: len(array) if array.ndim else 0 for name, array in arrays.items()}
-    if len(set(counts.values())) != 1 or 0 in counts.values():
-        raise DataError(f"the arrays in {path} must all have the same number of rows, one or more, not {counts}")
-    for start in range(0, max(counts.values()), size):
-        yield Batch({name: array[start : start + size] for name, array in arrays.items()})
+
+
+def _pieces(file: IO[bytes], size: int) -> tuple[int, Iterator[np.ndarray]]:
+    """The number of rows in an .npy file, and the rows, which are read as they are needed."""
+    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, is_by_column, dtype = read_header(file)
+    rows = shape[0] if shape else 0
+    if is_by_column:
+        whole = np.frombuffer(file.read(), dtype).reshape(shape, order="F")
+        return rows, (whole[start : start + size] for start in range(0, rows, size))
+    shapes = ((min(size, rows - start), *shape[1:]) for start in range(0, rows, size))
+    return rows, (np.frombuffer(file.read(math.prod(x) * dtype.itemsize), dtype).reshape(x) for x in shapes)
 
 
 def _image_batches(folder: Path, files: Mapping[str, bytes], size: int) -> Iterator[Batch]:
     if "preprocessor_config.json" not in files:
         raise DataError(f"{folder} is a folder, which means images, but the model has no image processor")
-    paths = sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() in _IMAGE_SUFFIXES and path.is_file())
+    shown = (path for path in folder.rglob("*") if not any(x.startswith(".") for x in path.relative_to(folder).parts))
+    paths = sorted(path for path in shown if path.suffix.lower() in _IMAGE_SUFFIXES and path.is_file())
     if not paths:
         raise DataError(f"{folder} holds no images ({', '.join(sorted(_IMAGE_SUFFIXES))})")
     with tempfile.TemporaryDirectory() as scratch:

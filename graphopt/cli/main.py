@@ -1,6 +1,7 @@
 """Parses the command line. Each command's module is imported only when it runs, so that help is instant."""
 
 import argparse
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -11,13 +12,20 @@ import graphopt
 
 _MODEL = "a Hugging Face name or folder, a torch.export .pt2 file, or file.py:factory"
 _DATA = "text (a row a line), JSON Lines or CSV (text, text_pair, label, target), a folder of images, or .npz tensors"
-BUILD_DEFAULTS = {"passes": None, "max_drop": 0.01, "target": "cpu", "backend": "auto", "max_length": None}
+BUILD_DEFAULTS = {
+    "passes": None,
+    "recipe": None,
+    "max_drop": 0.01,
+    "target": "cpu",
+    "backend": "auto",
+    "max_length": None,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        import_module(f"graphopt.cli.{options.command}").main(options)
+        status = import_module(f"graphopt.cli.{options.command}").main(options)
         sys.stdout.flush()
     except graphopt.GraphoptError as error:
         print(f"graphopt: error: {error}", file=sys.stderr)
@@ -30,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
+    return status or 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,9 +57,11 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--standard-ops", action="store_true", help="use standard operators only, for other runtimes")
 
     for command in (optimize, export):
-        command.add_argument(
+        passes = command.add_mutually_exclusive_group()
+        passes.add_argument(
             "--passes", help="the lossy passes, such as int8 or int8:bits=8; none keeps float32 results"
         )
+        passes.add_argument("--recipe", type=Path, metavar="FILE", help="a folder's recipe.json, to build it again")
         command.add_argument("--max-drop", type=_budget, help="the share of quality that may be lost (0.01), or none")
         command.add_argument("--target", help="cpu, cuda, or cuda:sm_90 to build without a GPU (cpu)")
         command.add_argument("--backend", choices=("auto", "tvm", "onnxruntime"), help="(auto)")
@@ -70,16 +80,47 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--batch-size", type=_count, default=32, help="rows in a call (32)")
     run.add_argument("--truncate", action="store_true", help="cut rows that are too long, and do not refuse them")
 
+    compare = commands.add_parser("compare", help="time models turn by turn, or set two saved reports side by side")
+    _add_comparing(compare)
+
     inspect = commands.add_parser("inspect", help="describe a model or a saved folder")
     inspect.add_argument("model", metavar="MODEL|FOLDER", help=f"a saved folder, or {_MODEL}")
     inspect.add_argument("--graph", action="store_true", help="print the graph too")
 
-    for command in (optimize, export, inspect):
+    for command in (optimize, export, compare, inspect):
         command.add_argument("--data", type=Path, metavar="FILE", help=f"real inputs: {_DATA}")
         command.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
-    for command in (optimize, export, run):
+    for command in (optimize, export, run, compare):
         command.add_argument("--threads", type=_count, help="all the cores that the process may use, if not given")
     return parser
+
+
+def _add_comparing(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("models", nargs="+", metavar="MODEL", help=f"a saved folder, an .onnx file, {_MODEL}; or a .json report")
+    add("--batch-sizes", type=_counts, metavar="N,N", help="rows in a call (8)")
+    add("--lengths", type=_counts, metavar="N,N", help="time unpadded calls of these lengths")
+    add("--rows", type=_count, help="in each workload (512, or fewer if they are long)")
+    add("--seconds", type=_positive, help="for which each model is timed on each workload (2)")
+    add("--tokenizer", metavar="NAME", help="a Hugging Face name or folder, where no model brings one")
+    add("--each-pass", action="store_true", help="build and time the first model after each pass of the others")
+    add("--json", type=Path, metavar="FILE", help="save the report")
+    add("--html", type=Path, metavar="FILE", help="save a page that works offline")
+    add("--min-speedup", type=_positive, metavar="X", help="exit with 3 if a model's speed-up is lower")
+    add("--max-drop", type=_budget, metavar="X", help="exit with 3 if a model loses a larger share of quality")
+
+
+def _positive(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0, such as 1.5")
+
+
+def _counts(text: str) -> list[int]:
+    return [_count(part.strip()) for part in text.split(",")]
 
 
 def _budget(text: str) -> float | None:

@@ -1,14 +1,17 @@
 """graphopt optimize"""
 
 import argparse
+import json
 from collections.abc import Callable
+from pathlib import Path
 
 import graphopt
 from graphopt.api import STAGES
-from graphopt.cli.progress import stages
+from graphopt.cli.progress import say, stages
 from graphopt.cli.sources import open_model
 from graphopt.cli.task import prepare
-from graphopt.passes import parse
+from graphopt.errors import OptionError
+from graphopt.passes import Pass, parse
 from graphopt.runtime.folder import check_destination
 
 BUILDING = ("opening the model", *STAGES)
@@ -25,8 +28,7 @@ def main(options: argparse.Namespace) -> None:
 
 
 def build(options: argparse.Namespace, show: Callable[[str], None]) -> graphopt.Model:
-    names = [name for name in (options.passes or "").split(",") if name.strip().lower() not in ("", "none")]
-    passes = None if options.passes is None else [parse(name) for name in names]
+    passes = _passes(options)
     show("opening the model")
     source = open_model(options.model, options.trust_remote_code)
     samples, metric = prepare(source, options.data, options.max_length)
@@ -43,4 +45,22 @@ def build(options: argparse.Namespace, show: Callable[[str], None]) -> graphopt.
         progress=show,
     )
     fast.files |= source.files
+    if options.recipe and passes is not None and fast.report.recipe != [step.to_json() for step in passes]:
+        say(f"the model's recipe differs from {options.recipe}: it left a choice open, or did not hold the budget")
     return fast
+
+
+def _passes(options: argparse.Namespace) -> list[Pass] | None:
+    if options.recipe:
+        return _recipe(options.recipe / "recipe.json" if options.recipe.is_dir() else options.recipe)
+    names = [name for name in (options.passes or "").split(",") if name.strip().lower() not in ("", "none")]
+    return None if options.passes is None else [parse(name) for name in names]
+
+
+def _recipe(path: Path) -> list[Pass]:
+    try:
+        if not isinstance(steps := json.loads(path.read_bytes()), list):
+            raise ValueError("it is not a list of passes")
+        return [parse(step) for step in steps]
+    except (OSError, ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise OptionError(f"cannot use {path} as a recipe, such as a saved folder's recipe.json: {error}") from error

@@ -1,18 +1,24 @@
 """Reads rows of text from a file, one at a time."""
 
 import csv
+import functools
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TextIO
+
+import ijson
 
 from graphopt.errors import DataError
 
 LONGEST_ROW = 2**24  # characters
 _SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\0"  # no line holds it
 _TITLE_LINES = 50  # that may stand above a header
 _COLUMNS = ("text", "text_pair", "label", "target")
+_NOT_TEXT = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".arrow", ".gz", ".zip")
 
 
 class Row(NamedTuple):
@@ -23,42 +29,64 @@ class Row(NamedTuple):
     target: Any = None  # what an encoder-decoder model is to write
 
 
+class _Header(NamedTuple):
+    line: int
+    names: list[str]
+    separator: str
+
+    @property
+    def weight(self) -> tuple[int, int]:
+        return sum(name in _COLUMNS for name in self.names), sum(map(bool, self.names))
+
+
 def read_rows(path: Path) -> Iterator[Row]:
-    """Empty rows are skipped. The file's suffix gives its format; any that is not known means plain text."""
-    readers = dict.fromkeys((".jsonl", ".ndjson", ".json"), _json_rows) | dict.fromkeys((".csv", ".tsv"), _csv_rows)
+    """Empty rows are skipped."""
+    if path.suffix.lower() in _NOT_TEXT:
+        raise DataError(f"{path} is not a text file; save its rows as CSV UTF-8 or as JSON Lines")
     try:
-        with open(path, encoding="utf-8-sig") as file:
-            rows = readers.get(path.suffix.lower(), _text_rows)(path, _lines(path, file))
+        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+            rows = _rows(path, file)
             if (first := next(rows, None)) is None:
                 raise DataError(f"{path} has no rows")
             yield from itertools.chain([first], rows)
-    except UnicodeDecodeError as error:
-        raise DataError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from error
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _rows(path: Path, file: TextIO) -> Iterator[Row]:
+    """The suffix gives the format. Any other is plain text, unless it starts as JSON Lines or as a table does."""
+    suffix, start = path.suffix.lower(), file.buffer.peek().removeprefix(b"\xef\xbb\xbf").lstrip()  # type: ignore[attr-defined]
+    is_json = suffix in (".jsonl", ".ndjson", ".json")
+    if is_json and start.startswith(b"["):
+        return _array_rows(path, file)
+    lines = _lines(path, file)
+    head = list(itertools.islice(lines, _TITLE_LINES))
+    lines, header = itertools.chain(head, lines), None if is_json else _find_header(head, suffix)
+    if suffix in (".csv", ".tsv") and not header and any(map(str.strip, head)):
+        raise DataError(f"{path} has no column named text; add a header such as text,label")
+    if header and (suffix in (".csv", ".tsv") or header.weight[0] > 1 or (header.line, header.separator) == (1, "\t")):
+        return _table_rows(path, itertools.islice(lines, header.line, None), header)
+    filled = ((f"{path}, line {number}", line) for number, line in enumerate(lines, 1) if line.strip())
+    if is_json or (start.startswith(b'{"') and b'"text"' in start.lower().partition(b"\n")[0]):
+        return (_row(place, _parse(place, line)) for place, line in filled)
+    return (Row(place, line.removesuffix("\n")) for place, line in filled)
 
 
 def _lines(path: Path, file: TextIO) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(LONGEST_ROW + 1), ""), 1):
         if len(line) > LONGEST_ROW:
             raise DataError(f"{path}, line {number}: longer than the limit of {LONGEST_ROW} characters")
-        if "\0" in line:
-            raise DataError(f"{path}, line {number}: holds a zero byte, so it is not UTF-8 text; save it as UTF-8")
-        yield line
+        if "\0" in line or not _is_whole(line):
+            raise DataError(f"{path}, line {number}: not UTF-8 text; save the file as UTF-8 (in Excel, CSV UTF-8)")
+        yield line.removeprefix("\ufeff")  # where files have been joined
 
 
-def _text_rows(path: Path, lines: Iterator[str]) -> Iterator[Row]:
-    return (Row(f"{path}, line {n}", line.removesuffix("\n")) for n, line in enumerate(lines, 1) if line.strip())
-
-
-def _json_rows(path: Path, lines: Iterator[str]) -> Iterator[Row]:
-    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
-    for number, line in filled:
-        if line.lstrip().startswith("["):  # the file is one array
-            records = _parse(str(path), "".join([line, *(rest for _, rest in filled)]))
-            yield from (_row(f"{path}, item {n}", record) for n, record in enumerate(records, 1))
-        else:
-            yield _row(f"{path}, line {number}", _parse(f"{path}, line {number}", line))
+def _is_whole(text: str) -> bool:
+    """Whether it holds no stray byte, and no half of a character."""
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
 
 
 def _parse(place: str, text: str) -> Any:
@@ -68,41 +96,62 @@ def _parse(place: str, text: str) -> Any:
         raise DataError(f'{place}: not JSON ({error}); write one object a line, such as {{"text": "..."}}') from error
 
 
-def _csv_rows(path: Path, lines: Iterator[str]) -> Iterator[Row]:
+def _array_rows(path: Path, file: TextIO) -> Iterator[Row]:
+    stream, number = SimpleNamespace(read=lambda size: file.read(size).encode(errors="surrogateescape")), 0
+    try:
+        for number, record in enumerate(ijson.items(stream, "item", use_float=True), 1):
+            if len((row := _row(f"{path}, item {number}", record)).text) > LONGEST_ROW:
+                raise DataError(f"{row.place}: longer than the limit of {LONGEST_ROW} characters")
+            yield row
+    except (ijson.JSONError, UnicodeError) as error:
+        reason = str(error).partition("\n")[0][:80]
+        raise DataError(f"{path}, item {number + 1}: not JSON in UTF-8 ({reason}); it must be one array") from error
+
+
+def _find_header(lines: list[str], suffix: str) -> _Header | None:
+    """The first line that names a text column, unless the next does so better, which makes the first a title."""
     csv.field_size_limit(LONGEST_ROW)
-    above, header, separator = _find_header(path, lines)
-    reader, line = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True), above + 1
+    separators = sorted(_SEPARATORS, key=lambda mark: (mark == "\t") == (suffix == ".csv"))
+    found = None
+    for number, line in enumerate(lines, 1):
+        readings = (_Header(number, _names(next(_reader([line], mark, False), [])), mark) for mark in separators)
+        header = max((x for x in readings if "text" in x.names), key=lambda x: x.weight, default=None)
+        if header and (not found or header.weight > found.weight):
+            found = header
+        elif found and line.strip(_SEPARATORS + " \n"):
+            break
+    return found._replace(separator=_NO_SEPARATOR) if found and len(found.names) == 1 else found
+
+
+def _reader(lines: Iterable[str], separator: str, strict: bool = True) -> Any:
+    return csv.reader(lines, delimiter=separator, strict=strict, skipinitialspace=True)
+
+
+def _table_rows(path: Path, lines: Iterator[str], header: _Header) -> Iterator[Row]:
+    _check_unique(f"{path}, line {header.line}", names := header.names)
+    reader, line = _reader(lines, header.separator), header.line + 1
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells[len(header) :]):
+            if any(cell.strip() for cell in cells[len(names) :]):
                 raise DataError(
-                    f"{path}, line {line}: {len(cells)} cells under {len(header)} headings; "
-                    f"put a text that holds {separator!r} in quotes"
+                    f"{path}, line {line}: {len(cells)} cells under {len(names)} headings; "
+                    f"put a text that holds {header.separator!r} in quotes"
                 )
-            if any(cell.strip() for cell in cells):
-                yield _row(
-                    f"{path}, line {line}", {name: cell for name, cell in zip(header, cells) if name in _COLUMNS}
-                )
-            line = above + reader.line_num + 1
+            is_header_again = len(cells) > 1 and cells[0].casefold().strip() == names[0] and _names(cells) == names
+            if any(cell.strip() for cell in cells) and not is_header_again:
+                yield _row(f"{path}, line {line}", {name: cell for name, cell in zip(names, cells) if name in _COLUMNS})
+            line = header.line + reader.line_num + 1
     except csv.Error as error:
         raise DataError(f"{path}, line {line}: {error}; check the quotes") from error
 
 
-def _find_header(path: Path, lines: Iterator[str]) -> tuple[int, list[str], str]:
-    """The header's line number, its names, and the separator that shows them."""
-    for number, line in enumerate(itertools.islice(lines, _TITLE_LINES), 1):
-        for separator in (
-            sorted(_SEPARATORS, key=lambda mark: mark != "\t") if path.suffix.lower() == ".tsv" else _SEPARATORS
-        ):
-            names = _names(next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
-            if "text" in names:
-                _check_unique(f"{path}, line {number}", names)
-                return number, names, separator
-    raise DataError(f"{path} has no column named text; add a header such as text,label")
+@functools.lru_cache(1024)
+def _name(heading: str) -> str:
+    return "_".join(heading.lower().replace("-", " ").split())
 
 
 def _names(headings: Iterable[str]) -> list[str]:
-    return ["_".join(heading.lower().replace("-", " ").split()) for heading in headings]
+    return [_name(heading[:100]) for heading in headings]
 
 
 def _check_unique(place: str, names: list[str]) -> None:
@@ -115,13 +164,15 @@ def _row(place: str, record: Any) -> Row:
         record = {"text": record}
     if not isinstance(record, Mapping):
         raise DataError(f'{place}: a row is an object such as {{"text": "..."}}, not {json.dumps(record)[:40]}')
-    _check_unique(place, names := _names(record))
-    fields = dict(zip(names, record.values()))
+    fields = dict(zip(names := _names(record), record.values()))
+    if len(fields) < len(names):
+        _check_unique(place, names)
     text, pair, label, target = map(fields.get, _COLUMNS)
+    text, pair = (
+        str(x) if type(x) in (int, float) and x == x else x for x in (text, pair)
+    )  # a cell that held a number
     if not isinstance(text, str) or not isinstance(pair, str | None):
         raise DataError(f"{place}: text and text_pair must be strings, and text must be there; it has {names}")
-    try:
-        f"{text}{pair}{target}".encode()
-    except UnicodeEncodeError as error:
-        raise DataError(f"{place}: holds half of a character ({error.object[error.start]!a}); remove it") from error
-    return Row(place, text, pair or None, None if label == "" else label, target)
+    if not _is_whole(f"{text}{pair}{target}"):
+        raise DataError(f"{place}: holds half of a character, written as \\ud800 to \\udfff; remove it")
+    return Row(place, text, pair or None, None if str(label).strip().lower() in ("", "nan") else label, target)

@@ -1,8 +1,10 @@
 """Opens what MODEL names."""
 
+import contextlib
 import json
 import runpy
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,12 +25,25 @@ class Source:
 
 
 def open_model(name: str, trust_remote_code: bool) -> Source:
-    try:
+    with _opening(name):
         if name.lower().endswith(".pt2"):
             return _exported(Path(name))
         if name.endswith(".py") or ".py:" in name:
             return _from_factory(*name.partition(".py:")[::2])
         return _from_hub(name, trust_remote_code)
+
+
+def open_tokenizer(name: str, trust_remote_code: bool) -> dict[str, bytes]:
+    from transformers import AutoTokenizer
+
+    with _opening(name):
+        return tokenizer_assets(AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code))
+
+
+@contextlib.contextmanager
+def _opening(name: str) -> Iterator[None]:
+    try:
+        yield
     except GraphoptError:
         raise
     except Exception as error:  # from the user's own code, or from a library that reads their files

@@ -13,6 +13,7 @@ from graphopt.runtime import processor
 from graphopt.runtime.engine import Engine, open_library
 from graphopt.runtime.folder import Folder
 from graphopt.runtime.runner import WEIGHTS, Contents, Runner
+from graphopt.runtime.timed import TimedEngine
 from graphopt.runtime.weights import Weights
 from graphopt.runtime.weights_file import read_weights, write_weights
 
@@ -27,10 +28,14 @@ class NativeRunner(Runner):
     ) -> None:
         self._program, self._libraries, self._weights = json.dumps(program).encode(), libraries, weights
         self.instruction_set, self.threads = instruction_set, threads
-        self._engine = Engine(program, open_library(libraries[instruction_set]()), weights, threads)
+        self._library = open_library(libraries[instruction_set]())
+        self._engine = Engine(program, self._library, weights, threads)
 
     def run(self, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int]) -> list[np.ndarray]:
         return self._engine.run(inputs, sizes)
+
+    def timed_engine(self) -> TimedEngine:
+        return TimedEngine(json.loads(self._program), self._library, self._weights)
 
     def weight(self, name: str) -> np.ndarray:
         return self._weights.plain(name)

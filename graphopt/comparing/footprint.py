@@ -1,0 +1,39 @@
+"""The memory that a piece of work adds to this process at its peak."""
+
+import ctypes
+import gc
+import mmap
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+_INTERVAL = 0.0005
+
+
+def peak_bytes(work: Callable[[], object]) -> int:
+    """Sampled, since the system's own high-water mark belongs to the whole process and counts libraries' pages."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # or memory that others freed would come unseen
+        trim(0)
+    done, before = threading.Event(), _private_bytes()
+    peak = before
+
+    def watch() -> None:
+        nonlocal peak
+        while not done.wait(_INTERVAL):
+            peak = max(peak, _private_bytes())
+
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        kept = work()
+        after = _private_bytes()
+        del kept
+    finally:
+        done.set()
+        watcher.join()
+    return max(peak, after) - before
+
+
+def _private_bytes() -> int:
+    _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    return (resident - shared) * mmap.PAGESIZE
