@@ -59,7 +59,7 @@ def _samples(options: argparse.Namespace) -> tuple[Any, Metric | None]:
     rows, encode = shuffled_rows(options.data), _encoder(opened, files)
     kinds = {tuple(label_names(x.model if isinstance(x, Source) else x)) for x in opened}
     classes = list(kinds.pop()) if len(kinds) == 1 else []
-    scored = [] if options.lengths else labelled(rows, classes)[: max(options.rows or 0, ROWS)]
+    scored = [] if options.lengths else labelled(rows[: options.rows or ROWS], classes)
     return functools.partial(text_calls, rows, encode), metric_on(scored, classes, encode) if scored else None
 
 

@@ -4,12 +4,10 @@ import csv
 import functools
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple, TextIO
-
-import ijson
 
 from graphopt.errors import DataError
 
@@ -18,7 +16,9 @@ _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\0"  # no line holds it
 _TITLE_LINES = 50  # that may stand above a header
 _COLUMNS = ("text", "text_pair", "label", "target")
-_NOT_TEXT = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".arrow", ".gz", ".zip")
+_OPENING, _COMMA, _NEWLINE = re.compile(r"\s*\[\s*"), re.compile(r"\s*,\s*"), "\n"
+_PIECE = 2**16  # characters of an array that are read at a time
+_BINARY = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".arrow", ".gz", ".zip")
 
 
 class Row(NamedTuple):
@@ -41,7 +41,7 @@ class _Header(NamedTuple):
 
 def read_rows(path: Path) -> Iterator[Row]:
     """Empty rows are skipped."""
-    if path.suffix.lower() in _NOT_TEXT:
+    if path.suffix.lower() in _BINARY:
         raise DataError(f"{path} is not a text file; save its rows as CSV UTF-8 or as JSON Lines")
     try:
         with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
@@ -76,9 +76,14 @@ def _lines(path: Path, file: TextIO) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(LONGEST_ROW + 1), ""), 1):
         if len(line) > LONGEST_ROW:
             raise DataError(f"{path}, line {number}: longer than the limit of {LONGEST_ROW} characters")
-        if "\0" in line or not _is_whole(line):
-            raise DataError(f"{path}, line {number}: not UTF-8 text; save the file as UTF-8 (in Excel, CSV UTF-8)")
+        _check_text(f"{path}, line {number}", line)
         yield line.removeprefix("\ufeff")  # where files have been joined
+
+
+def _check_text(place: str, text: str) -> None:
+    if "\0" in text or not _is_whole(text):
+        fault = "holds a zero byte, so it is not" if "\0" in text else "not"
+        raise DataError(f"{place}: {fault} UTF-8 text; save the file as UTF-8 (in Excel, CSV UTF-8)")
 
 
 def _is_whole(text: str) -> bool:
@@ -97,15 +102,24 @@ def _parse(place: str, text: str) -> Any:
 
 
 def _array_rows(path: Path, file: TextIO) -> Iterator[Row]:
-    stream, number = SimpleNamespace(read=lambda size: file.read(size).encode(errors="surrogateescape")), 0
-    try:
-        for number, record in enumerate(ijson.items(stream, "item", use_float=True), 1):
-            if len((row := _row(f"{path}, item {number}", record)).text) > LONGEST_ROW:
-                raise DataError(f"{row.place}: longer than the limit of {LONGEST_ROW} characters")
-            yield row
-    except (ijson.JSONError, UnicodeError) as error:
-        reason = str(error).partition("\n")[0][:80]
-        raise DataError(f"{path}, item {number + 1}: not JSON in UTF-8 ({reason}); it must be one array") from error
+    """Item by item, as an array may be larger than memory and all on one line."""
+    text, at, line, number, decode = "", 0, 1, 1, json.JSONDecoder().raw_decode
+    while True:
+        gap = (_COMMA if number > 1 else _OPENING).match(text, at)
+        start = gap.end() if gap else at
+        place = f"{path}, line {line + text.count(_NEWLINE, at, start)}, item {number}"
+        try:
+            record, end = decode(text if gap else "", start)
+        except (ValueError, RecursionError) as error:
+            if len(text) - at <= LONGEST_ROW and (more := file.read(max(len(text) - at, _PIECE))):
+                text, at = text[at:] + more, 0
+                continue
+            if text[start:].strip() == "]":
+                return
+            raise DataError(f"{place}: not JSON, or over {LONGEST_ROW} characters; it must be one array") from error
+        _check_text(place, text[start:end])
+        yield _row(place, record)
+        at, line, number = end, line + text.count(_NEWLINE, at, end), number + 1
 
 
 def _find_header(lines: list[str], suffix: str) -> _Header | None:
@@ -172,7 +186,7 @@ def _row(place: str, record: Any) -> Row:
         str(x) if type(x) in (int, float) and x == x else x for x in (text, pair)
     )  # a cell that held a number
     if not isinstance(text, str) or not isinstance(pair, str | None):
-        raise DataError(f"{place}: text and text_pair must be strings, and text must be there; it has {names}")
+        raise DataError(f"{place}: text must be there, and it and text_pair must be strings; the row has {names}")
     if not _is_whole(f"{text}{pair}{target}"):
         raise DataError(f"{place}: holds half of a character, written as \\ud800 to \\udfff; remove it")
     return Row(place, text, pair or None, None if str(label).strip().lower() in ("", "nan") else label, target)

@@ -2,8 +2,11 @@
 
 import argparse
 import json
+import os
 import sys
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -13,12 +16,13 @@ import graphopt
 from graphopt.cli.batches import Batch, TextEncoder, chunks, is_text, other_batches
 from graphopt.cli.progress import progress_bar
 from graphopt.cli.rows import read_rows
-from graphopt.errors import UnsupportedError
+from graphopt.errors import DataError, UnsupportedError
 from graphopt.runtime.model import Model
 
 
 def main(options: argparse.Namespace) -> None:
     model = graphopt.load(options.folder, options.threads)
+    os.environ.setdefault("RAYON_NUM_THREADS", str(1 + model.threads // 4))  # the tokenizer's, which work beside them
     limits = model.signature.limits
     size = min(options.batch_size, limits["batch"][1] if "batch" in limits else int(model.signature.inputs[0].shape[0]))
     if is_text(options.data):
@@ -29,17 +33,37 @@ def main(options: argparse.Namespace) -> None:
     describe, done = _Describer(model), 0
     with progress_bar(shown=not sys.stdout.isatty()) as bar:
         task = bar.add_task("", total=None)
-        for batch in batches:
+        for batch, results in _answered(model, batches):
             lines = [
                 orjson.dumps(row, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE)
-                for row in describe(batch)
+                for row in describe(batch, results)
             ]
             sys.stdout.buffer.write(b"".join(lines))
             bar.update(task, description=f"{(done := done + len(lines)):,} rows")
 
 
+def _answered(model: Model, batches: Iterable[Batch]) -> Iterator[tuple[Batch, list[np.ndarray]]]:
+    """The model works on one batch while the next is read and the last is written."""
+
+    def answer(batch: Batch) -> tuple[Batch, list[np.ndarray]]:
+        return batch, model.runner.run(*model.signature.check(batch.inputs))
+
+    waiting, fault = deque[Future[tuple[Batch, list[np.ndarray]]]](), None
+    with ThreadPoolExecutor(1) as worker:
+        try:
+            for batch in batches:
+                waiting.append(worker.submit(answer, batch))
+                if len(waiting) > 1:
+                    yield waiting.popleft().result()
+        except DataError as error:  # the batches before a bad row are still written
+            fault = error
+        yield from (future.result() for future in waiting)
+    if fault:
+        raise fault
+
+
 class _Describer:
-    """Runs a batch, and gives each row its own results without their padding."""
+    """Gives each row its own results without their padding."""
 
     def __init__(self, model: Model) -> None:
         self.model, self.task = model, json.loads(model.files.get("labels.json", "{}"))
@@ -49,8 +73,7 @@ class _Describer:
         if shared := [name for name, (_, shape) in model.outputs.items() if shape[:1] != [rows]]:
             raise UnsupportedError(f"the output {shared[0]} has no row for each input row; call the model from Python")
 
-    def __call__(self, batch: Batch) -> Iterator[dict[str, Any]]:
-        results = self.model.runner.run(*self.model.signature.check(batch.inputs))
+    def __call__(self, batch: Batch, results: list[np.ndarray]) -> Iterator[dict[str, Any]]:
         for number in range(len(results[0])):
             row: dict[str, Any] = {}
             for (name, (_, shape)), result in zip(self.model.outputs.items(), results):

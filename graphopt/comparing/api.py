@@ -6,7 +6,8 @@ import math
 import os
 import platform
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from graphopt.comparing.agreement import Agreement, is_finite
 from graphopt.comparing.calls import Call
 from graphopt.comparing.contenders import Compiled, Contender, Eager, is_loaded, open_contender
 from graphopt.comparing.footprint import peak_bytes
+from graphopt.comparing.gains import EXACT
 from graphopt.comparing.intervals import speedup
 from graphopt.comparing.ops import time_ops
 from graphopt.comparing.results import Build, Comparison, Entry, Machine, Result, Workload
@@ -76,6 +78,7 @@ def compare(
         timed = [_workload(name, x, contenders, measures[name], scores, seconds) for name, x in workloads.items()]
     progress("timing ops")
     entries = [_entry(name, contender, *costs[name], main, seconds / 2) for name, contender in contenders.items()]
+    entries = [replace(entry, is_intermediate=entry.name not in models) for entry in entries]
     date = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     return Comparison(_machine(threads), date, entries, timed, list(dict.fromkeys(notes)))
 
@@ -121,25 +124,17 @@ def _workloads(
 
 def _between(contenders: Mapping[str, Contender], calls: Sequence[Call], threads: int) -> dict[str, Model]:
     """The first model, built with each shorter beginning of each recipe."""
-    (first_name, first), recipes = (
-        next(iter(contenders.items())),
-        [x.model.report.recipe for x in _compiled(contenders)],
-    )
+    first = next(iter(contenders.values()))
+    recipes = [contender.model.report.recipe for contender in contenders.values() if isinstance(contender, Compiled)]
     if not isinstance(first, Eager) or not recipes:
         raise OptionError("to time each pass, give the PyTorch model first, and then one that graphopt built from it")
-    samples, built = [args or kwargs for args, kwargs in (call.arguments for call in calls)], {}
+    samples, built = [args or kwargs for args, kwargs in (call.arguments for call in calls)], dict[str, Model]()
     for recipe in [whole[:count] for whole in recipes for count in range(len(whole))]:
         if recipe not in recipes:
             recipes.append(recipe)
-            name = f"{first_name} + {', '.join(step['pass'] for step in recipe) or 'exact rewrites'}"
-            built[unique(name, [*contenders, *built])] = graphopt.optimize(
-                first.model, samples, recipe, max_drop=None, threads=threads
-            )
+            name = unique(" + ".join([EXACT, *(step["pass"] for step in recipe)]), [*contenders, *built])
+            built[name] = graphopt.optimize(first.model, samples, recipe, max_drop=None, threads=threads)
     return built
-
-
-def _compiled(contenders: Mapping[str, Contender]) -> Iterator[Contender]:
-    return (contender for contender in contenders.values() if isinstance(contender, Compiled))
 
 
 def unique(name: str, taken: Sequence[str]) -> str:

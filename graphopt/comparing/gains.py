@@ -1,7 +1,6 @@
 """What each pass bought: a model against the one that was compared with it and has the most of its passes."""
 
 from collections.abc import Iterator
-from os.path import commonprefix
 from typing import NamedTuple
 
 from graphopt.comparing.intervals import Speedup, speedup
@@ -23,11 +22,16 @@ def gains(comparison: Comparison) -> Iterator[Gain]:
     results: dict[str, Result] = {result.model: result for result in comparison.workloads[0].results}
     for after in sorted(comparison.models, key=lambda entry: len(_passes(entry))):
         earlier = (x for x in comparison.models if _is_kin(x, after) and set(_passes(x)) < set(_passes(after)))
-        nearness = {x.name: (len(_passes(x)), len(commonprefix([x.name, after.name]))) for x in comparison.models}
-        if before := max(earlier, key=lambda x: nearness[x.name], default=None):
+        if before := max(earlier, key=lambda entry: len(_passes(entry)), default=None):
             old, new = results[before.name], results[after.name]
             added = [name for name in _passes(after) if name not in _passes(before)]
-            yield Gain(added, before, after, speedup(old.rounds, new.rounds), (old.drop, new.drop))
+            yield Gain(
+                added,
+                before,
+                after,
+                speedup(old.rounds, new.rounds),
+                (old.drop if old.baseline else old.drop or 0, new.drop),
+            )
 
 
 def _passes(entry: Entry) -> list[str]:
@@ -36,5 +40,4 @@ def _passes(entry: Entry) -> list[str]:
 
 def _is_kin(one: Entry, other: Entry) -> bool:
     """Whether they come from one original, as far as its size can show."""
-    sizes = {x.build.original_bytes if x.build else x.bytes for x in (one, other)}
-    return len(sizes) == 1
+    return len({x.build.original_bytes if x.build else x.bytes for x in (one, other)}) == 1

@@ -34,7 +34,10 @@ def joined(old: Comparison, new: Comparison, names: tuple[str, str]) -> Comparis
 
 def _counterparts(old: Comparison, new: Comparison) -> list[tuple[int, int]]:
     """By name, or else by position. The first of several models is only their yardstick."""
-    before, after = ({x.name: n for n, x in enumerate(r.models) if n or len(r.models) == 1} for r in (old, new))
+    before, after = (
+        {x.name: n for n, x in enumerate(report.models) if not x.is_intermediate and (n or len(report.models) == 1)}
+        for report in (old, new)
+    )
     if after.keys() <= before.keys():
         return [(before[name], number) for name, number in after.items()]
     if len(before) != len(after):

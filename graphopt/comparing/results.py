@@ -61,6 +61,7 @@ class Entry:
     load_seconds: Positive | None  # None for a model that was in memory already
     build: Build | None
     ops: list[Op]
+    is_intermediate: bool = False  # built only to show what a pass bought, and so held to no limit
 
 
 @dataclass(frozen=True)
@@ -113,8 +114,8 @@ class Comparison:
         """Each limit that a model misses, in words. A drop that could not be measured misses any limit."""
         found = []
         for workload in self.workloads:
-            for result in workload.results:
-                if result.speedup is None:
+            for entry, result in zip(self.models, workload.results):
+                if result.speedup is None or entry.is_intermediate:
                     continue
                 where = f"{result.model} ({workload.name})"
                 if min_speedup is not None and not result.speedup.ratio >= min_speedup:

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from graphopt.comparing.results import Comparison, Machine, Result, Workload
 
+_WIDEST = 40
 _FEW_CALLS = 100  # with fewer, p99 is the slowest call
 
 
@@ -75,7 +76,8 @@ def printable(text: str) -> str:
 def _drawn(table: Table) -> str:
     drawn = rich.table.Table(box=None, pad_edge=False)
     for heading in table.headings:
-        drawn.add_column(heading, justify="left" if heading in ("model", "", "runs on") else "right")
+        is_words = heading in ("model", "", "runs on")
+        drawn.add_column(heading, justify="left" if is_words else "right", max_width=_WIDEST, overflow="fold")
     for row in table.rows:
         drawn.add_row(*(Text(printable(cell)) for cell in row))
     Console(file=(text := io.StringIO()), width=10_000, color_system=None, force_jupyter=False).print(drawn)
