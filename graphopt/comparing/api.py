@@ -6,7 +6,7 @@ import math
 import os
 import platform
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -31,6 +31,7 @@ from graphopt.runtime import processor
 from graphopt.runtime.model import Model, thread_count
 
 STAGES = ("opening the models", "measuring memory", "measuring quality", "timing", "timing ops")
+_BATCH = 8
 
 
 def compare(
@@ -60,9 +61,11 @@ def compare(
     workloads = _workloads(list(contenders.values()), samples, batch_sizes, lengths, rows)
     main = next(iter(workloads.values()))
     if each_pass:
-        between = _between(contenders, main, threads)
+        between = _between(contenders, _to_fit(samples, main), threads)
         sources, contenders = sources | between, contenders | {name: Compiled(x) for name, x in between.items()}
     notes = ["The inputs are random, so the drops say little about real ones."] if samples is None else []
+    for name, contender in contenders.items():
+        notes += [f"{name}: {x}" for x in contender.model.report.warnings] if isinstance(contender, Compiled) else []
     largest = max((call for calls in workloads.values() for call in calls), key=lambda call: call.cost)
     with contextlib.ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
@@ -117,23 +120,32 @@ def _workloads(
             raise InputError("none of the models says what its inputs are; give some samples, or --data")
         return inputs.grid(signatures[0], batch_sizes, lengths, rows)
     if callable(samples) and not lengths:
-        return {f"batch {size}": inputs.from_samples(samples(size), parameters, rows) for size in batch_sizes or [8]}
-    calls = inputs.from_samples(samples(8) if callable(samples) else samples, parameters, rows)
+        return {
+            f"batch {size}": inputs.from_samples(samples(size), parameters, rows) for size in batch_sizes or [_BATCH]
+        }
+    calls = inputs.from_samples(samples(_BATCH) if callable(samples) else samples, parameters, rows)
     return inputs.grid(calls, batch_sizes, lengths, rows) if batch_sizes or lengths else {"samples": calls}
 
 
-def _between(contenders: Mapping[str, Contender], calls: Sequence[Call], threads: int) -> dict[str, Model]:
+def _to_fit(samples: Any, calls: Sequence[Call]) -> Callable[[], Any]:
+    """All the samples where they can be read again, as a pass may need more than a workload has."""
+    if samples is None or isinstance(samples, Iterator):
+        samples = [args or kwargs for args, kwargs in (call.arguments for call in calls)]
+    return lambda: samples(_BATCH) if callable(samples) else samples
+
+
+def _between(contenders: Mapping[str, Contender], samples: Callable[[], Any], threads: int) -> dict[str, Model]:
     """The first model, built with each shorter beginning of each recipe."""
     first = next(iter(contenders.values()))
     recipes = [contender.model.report.recipe for contender in contenders.values() if isinstance(contender, Compiled)]
     if not isinstance(first, Eager) or not recipes:
         raise OptionError("to time each pass, give the PyTorch model first, and then one that graphopt built from it")
-    samples, built = [args or kwargs for args, kwargs in (call.arguments for call in calls)], dict[str, Model]()
+    built: dict[str, Model] = {}
     for recipe in [whole[:count] for whole in recipes for count in range(len(whole))]:
         if recipe not in recipes:
             recipes.append(recipe)
             name = unique(" + ".join([EXACT, *(step["pass"] for step in recipe)]), [*contenders, *built])
-            built[name] = graphopt.optimize(first.model, samples, recipe, max_drop=None, threads=threads)
+            built[name] = graphopt.optimize(first.model, samples(), recipe, max_drop=None, threads=threads)
     return built
 
 
@@ -209,14 +221,18 @@ def _workload(
                 rounds=timing.rounds,
                 baseline=next(iter(contenders)) if number else None,
                 speedup=speedup(timings[0].rounds, timing.rounds) if number else None,
-                drop=drop if math.isfinite(drop) else None,
+                drop=_finite(drop),
                 outputs=measures[number],
-                score=pair[1] if pair and math.isfinite(pair[1]) else None,
+                score=_finite(pair[1]) if pair else None,
             )
         )
     lengths = [call.length for call in calls if call.length]
     extremes = [min(lengths), max(lengths)] if lengths else []
     return Workload(name, sum(call.rows for call in calls), len(calls), extremes, inputs.fingerprint(calls), results)
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
 
 
 def _entry(
@@ -225,7 +241,8 @@ def _entry(
     build, ops = None, []
     if isinstance(contender, Compiled):
         report, ops = contender.model.report, time_ops(contender.model, calls, seconds)
-        build = Build(report.recipe, report.layers, report.notes, report.original_bytes, getattr(report, "views", {}))
+        drop = _finite(report.quality.drop)
+        build = Build(report.recipe, report.layers, report.notes, report.original_bytes, drop, report.views)
     return Entry(name, contender.runs_on, contender.size(), peak, load_seconds, build, ops)
 
 

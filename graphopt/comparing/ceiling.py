@@ -19,8 +19,8 @@ _PLACES = 16  # that operands are read from in turn, so that the compiler cannot
 
 
 @functools.cache
-def multiplications_per_second(instruction_set: str, element_bytes: int) -> float:
-    isa = ISAS[instruction_set]
+def multiplications_per_second(instruction_set: str, dtype: str) -> float:
+    isa, element_bytes = ISAS[instruction_set], 1 if dtype == "int8" else 4
 
     def build() -> bytes:
         body = functools.partial(_dots, isa, element_bytes)

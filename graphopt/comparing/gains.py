@@ -25,13 +25,8 @@ def gains(comparison: Comparison) -> Iterator[Gain]:
         if before := max(earlier, key=lambda entry: len(_passes(entry)), default=None):
             old, new = results[before.name], results[after.name]
             added = [name for name in _passes(after) if name not in _passes(before)]
-            yield Gain(
-                added,
-                before,
-                after,
-                speedup(old.rounds, new.rounds),
-                (old.drop if old.baseline else old.drop or 0, new.drop),
-            )
+            old_drop = old.drop if old.baseline else old.drop or 0.0  # the first model loses nothing to itself
+            yield Gain(added, before, after, speedup(old.rounds, new.rounds), (old_drop, new.drop))
 
 
 def _passes(entry: Entry) -> list[str]:

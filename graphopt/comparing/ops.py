@@ -1,6 +1,5 @@
 """Where the time goes in a model on graphopt's CPU kernels."""
 
-import math
 import re
 import time
 from collections import defaultdict
@@ -12,7 +11,7 @@ from graphopt.runtime.model import Model
 from graphopt.runtime.native import NativeRunner
 from graphopt.runtime.timed import Stopwatch
 
-_KINDS = {"rows": "norms and elementwise", "layout": "token layout"}
+_KINDS = {"rows": "norms and elementwise", "layout": "token layout", "routes": "routing"}
 
 
 def time_ops(model: Model, calls: Sequence[Call], seconds: float) -> list[Op]:
@@ -40,14 +39,12 @@ def time_ops(model: Model, calls: Sequence[Call], seconds: float) -> list[Op]:
 
 
 def _kind(watch: Stopwatch) -> str:
-    name = _KINDS.get(watch.kernel, watch.kernel)
-    return f"{watch.matrix.dtype} {name}" if watch.matrix else name
+    return f"{watch.dtype} {_KINDS.get(watch.kernel, watch.kernel)}".strip()
 
 
 def _least(watch: Stopwatch, model: Model) -> float:
     from graphopt.comparing.ceiling import multiplications_per_second  # it imports TVM
 
-    if watch.kernel != "matmul" or watch.matrix is None:
+    if not watch.multiplications:
         return 0
-    rate = multiplications_per_second(model.instruction_set, watch.matrix.dtype.itemsize)
-    return watch.rows * math.prod(watch.matrix.shape) / rate
+    return watch.rows * watch.multiplications / multiplications_per_second(model.instruction_set, watch.dtype)

@@ -1,9 +1,13 @@
 """One HTML file with no script and nothing to fetch. The charts are boxes that CSS places, so all words stay text."""
 
+import base64
+import io
 import math
 from typing import NamedTuple
 
 import jinja2
+import numpy as np
+from PIL import Image
 
 from graphopt.comparing import tables
 from graphopt.comparing.gains import gains
@@ -11,6 +15,7 @@ from graphopt.comparing.results import Comparison
 from graphopt.errors import DataError
 
 _MOST_TICKS = 5
+_BLUE = 31, 111, 197
 
 
 class Axis(NamedTuple):
@@ -30,6 +35,14 @@ class Axis(NamedTuple):
         return f"{(value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0]):.2%}"
 
 
+def _heat_map(shares: list[list[float]]) -> str:
+    """An image's address that holds the image, with a pixel for each share."""
+    opacity = Image.fromarray((255 * np.array(shares, float).clip(0, 1)).astype(np.uint8))
+    (image := Image.new("RGB", opacity.size, _BLUE)).putalpha(opacity)
+    image.save(file := io.BytesIO(), "PNG")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
 def as_html(comparison: Comparison) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("graphopt.comparing"),
@@ -38,7 +51,7 @@ def as_html(comparison: Comparison) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"figure": tables.figure, "percent": tables.percent}
+    environment.filters |= {"figure": tables.figure, "percent": tables.percent, "heat_map": _heat_map}
     environment.globals |= {"Axis": Axis, "tables": tables}
     try:
         return environment.get_template("page.html").render(comparison=comparison, gains=list(gains(comparison)))

@@ -35,6 +35,7 @@ class Build:
     layers: dict[str, tuple[int, int]]
     notes: list[str]
     original_bytes: int
+    drop: Finite | None
     views: dict[str, Any]
 
     @property

@@ -1,13 +1,14 @@
 """An engine that times each step, on one thread. The driver calls a stopwatch where it would call a kernel."""
 
 import ctypes
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
 from graphopt.runtime.engine import Engine
-from graphopt.runtime.weights import Kind, Weights
+from graphopt.runtime.weights import Weights, stacking
 
 _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 8)
 _START, _STOP = 4, 5  # the arguments that give a kernel's rows
@@ -19,7 +20,8 @@ class Stopwatch:
 
     kernel: str
     origin: str
-    matrix: Kind | None  # the weights that it multiplies by
+    dtype: str = ""  # of the weights that it multiplies by
+    multiplications: int = 0  # by those, in a row
     seconds: float = 0.0
     rows: int = 0
 
@@ -31,8 +33,10 @@ class TimedEngine(Engine):
         super().__init__(program, library, weights, threads=1)
 
     def _step(self, step: Mapping[str, Any]) -> dict[str, int]:
-        matrices = (self._weights.kinds[x["weight"]] for x in step["operands"] if "panels" in x.get("layout", ""))
-        watch = Stopwatch(step["kernel"].partition("_")[0], step["origin"], next(matrices, None))
+        watch = Stopwatch(step["kernel"].partition("_")[0], step["origin"])
+        for operand in (x for x in step["operands"] if x.get("layout", "").endswith("panels")):
+            (shape, dtype), experts = self._weights.kinds[operand["weight"]], stacking(operand["layout"])[0]
+            watch.dtype, watch.multiplications = dtype.name, math.prod(shape) // experts
         kernel = _KERNEL((step["kernel"], self._library))
 
         def timed(*args: int) -> int:
