@@ -7,14 +7,13 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from helpers import from_file, python
+from helpers import from_file, python, write
 from models import TINY, make, tokens
 from PIL import Image
 from safetensors.torch import save_file
 
 import graphopt
 from graphopt.cli.main import main
-from graphopt.cli.rows import read_rows
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "a", "film", "is", "good", "bad", "not", "very", ",", "."]
 TEXTS = ["the film is good .", "a very , very bad film", "not good", "bad"]
@@ -47,11 +46,6 @@ def cli(capfd):
         return capfd.readouterr()
 
     return call
-
-
-def write(path, text):
-    path.write_bytes(text if isinstance(text, bytes) else text.encode())
-    return path
 
 
 def results(printed):
@@ -119,14 +113,44 @@ def test_run_gives_the_originals_answers_in_order(cli, checkpoint, fast, tmp_pat
     assert [row["score"] for row in found] == pytest.approx(wanted.softmax(1).amax(1).tolist(), abs=1e-4)
 
 
-def test_optimize_says_what_it_used_and_what_it_bought(cli, checkpoint, tmp_path):
-    printed = cli("optimize", checkpoint, "-o", tmp_path / "out")
+def test_optimize_says_what_it_used_and_what_it_bought_and_its_recipe_builds_it_again(cli, checkpoint, tmp_path):
+    printed = cli("optimize", checkpoint, "--passes", "int8:keep_float=*pooler*", "-o", tmp_path / "out")
     assert "model-written" in printed.err and "compiling" in printed.err
     assert all(f"\n{name} " in f"\n{printed.out}" for name in ("speed", "size", "quality", "left alone"))
     assert all(
         part in cli("inspect", tmp_path / "out", "--graph").out for part in ("length 1 to 40", "quality", "quantize(")
     )
     assert "fused attention 2 of 2" in cli("inspect", checkpoint).out
+    printed = cli("optimize", checkpoint, "--recipe", tmp_path / "out" / "recipe.json", "-o", tmp_path / "again")
+    assert "differs" not in printed.err and printed.err.count("compiling") == 1
+    for name in "recipe.json", "weights.safetensors", "program.json":
+        assert (tmp_path / "out" / name).read_bytes() == (tmp_path / "again" / name).read_bytes()
+
+
+def test_compare_scores_labels_and_sets_the_exit_status(cli, checkpoint, fast, tmp_path):
+    lines = [f"{TEXTS[n % 4]} zebra;{['No', 1, 'TRUE'][n % 3]}" for n in range(240)]
+    data, report, page = (
+        write(tmp_path / "rows.csv", "\n".join(["Text;Label", *lines])),
+        tmp_path / "a.json",
+        tmp_path / "a.html",
+    )
+    options = "--data", data, "--batch-sizes", "40,60", "--seconds", 0.01, "--json", report, "--html", page
+    printed = cli("compare", checkpoint, fast, *options, "--max-drop", 0.001)
+    assert "accuracy over 240" in printed.err and "batch 60: 240 rows in 4 calls" in printed.out
+    before, after = json.loads(report.read_text())["workloads"][0]["results"]
+    assert before["score"] == after["score"] > 0 and after["outputs"]["logits"]["KL divergence"] < 1e-6
+    assert "zebra" not in report.read_text() + page.read_text()
+    assert "no difference" in cli("compare", report, report, "--min-speedup", 1).out
+    assert "missed: new" in cli("compare", report, report, "--min-speedup", 1.01, status=3).err
+    for arguments, message in [
+        ((report, fast), "saved reports"),
+        ((report, "--data", data), "not run again"),
+        ((fast, fast, "--data", data, "--json", data), "is an input"),
+        ((fast, fast, "--json", fast / "report.json"), "in a saved folder"),
+        ((fast / "report.json",), "not a report"),
+        ((fast, fast, "--lengths", 41), "takes 1 to 40"),
+    ]:
+        assert message in cli("compare", *arguments, status=1).err
 
 
 def test_labels_hold_the_budget_on_accuracy(cli, checkpoint, tmp_path):
@@ -143,46 +167,9 @@ def test_labels_hold_the_budget_on_accuracy(cli, checkpoint, tmp_path):
 
 def test_a_long_row_is_never_cut_unasked(cli, fast, tmp_path):
     data = write(tmp_path / "rows.txt", "good\n" + "bad " * 60)
-    assert "line 2: 62 tokens" in cli("run", fast, "--data", data, status=1).err
+    printed = cli("run", fast, "--data", data, "--batch-size", 1, status=1)
+    assert "line 2: 62 tokens" in printed.err and len(results(printed)) == 1
     assert len(results(cli("run", fast, "--data", data, "--truncate"))) == 2
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.txt", "\ufeffgood, très\r\n\r\nbad\r\n"),
-        ("a.txt", "good, très\rbad"),
-        ("a.JSONL", '\ufeff{"Text": "good, très", "id": 1}\r\n\r\n{"text": "bad", "text_pair": null}'),
-        ("a.json", '[\n {"text": "good, très"},\n "bad"\n]'),
-        ("a.csv", 'text\n"good, très"\nbad\n'),
-        ("a.csv", "\ufeffReviews 2026;;\r\n;;\r\nID; Text ;\r\n1;good, très;\r\n;;\r\n2;bad;\r\n"),
-        ("a.csv", 'sep=,\nid, text\n1, "good, très"\n2, bad'),
-        ("a.tsv", "label\ttext\n1\tgood, très\n0\tbad\n"),
-        ("a.tsv", "TEXT\ngood, très\nbad\n"),
-    ],
-)
-def test_files_as_people_save_them(tmp_path, name, content):
-    assert [row[1:3] for row in read_rows(write(tmp_path / name, content))] == [("good, très", None), ("bad", None)]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.txt", "\n\n", "no rows"),
-        ("a.txt", "très".encode("cp1252"), "not UTF-8"),
-        ("a.txt", "good".encode("utf-16-le"), "not UTF-8"),
-        ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2: not JSON"),
-        ("a.jsonl", '{"sentence": "a"}', "line 1.*sentence"),
-        ("a.jsonl", '{"text": "\\ud83d"}', "half of a character"),
-        ("a.csv", "sentence,label\na,1", "no column named text"),
-        ("a.csv", "text,label\ngood, very good,1", "line 2: 3 cells"),
-        ("a.csv", 'text\na\n"open\nb\n', "line 3.*quotes"),
-        ("a.csv", "text,Text\na,b", "twice"),
-    ],
-)
-def test_bad_files_are_refused_with_their_line(tmp_path, name, content, message):
-    with pytest.raises(graphopt.DataError, match=message):
-        list(read_rows(write(tmp_path / name, content)))
 
 
 def test_an_exported_program_and_a_factory_run_on_tensors(cli, tmp_path):
@@ -222,6 +209,7 @@ def test_mistakes_get_one_line_and_lose_nothing(cli, checkpoint, fast, tmp_path)
         (("optimize", checkpoint, "-o", checkpoint), "will not replace"),
         (("optimize", tmp_path / "none.pt2", "-o", tmp_path / "out"), "cannot open"),
         (("optimize", checkpoint, "--passes", "int3", "-o", tmp_path / "out"), "no pass named"),
+        (("optimize", checkpoint, "--recipe", fast / "report.json", "-o", tmp_path / "out"), "as a recipe"),
         (("run", fast, "--data", tmp_path / "none.txt"), "cannot read"),
         (("run", checkpoint, "--data", tmp_path / "none.txt"), "did not save it"),
     ]:
@@ -233,6 +221,7 @@ def test_run_needs_neither_torch_nor_transformers(fast, tmp_path):
     code = """
         import sys
         from graphopt.cli.main import main
+        assert "numpy" not in sys.modules  # so that help is instant
         main(["run", *sys.argv[1:]])
         print(sorted(sys.modules.keys() & {"torch", "transformers", "tvm"}))
     """

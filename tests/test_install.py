@@ -17,6 +17,7 @@ def test_the_wheel_compiles_a_model_outside_the_checkout_with_no_c_compiler(tmp_
         import graphopt, graphopt.passes, graphopt.backends.cpu, importlib.resources, torch
         assert all("/site/" in module.__file__ for module in (graphopt, graphopt.passes, graphopt.backends.cpu))
         assert (importlib.resources.files("graphopt.cli") / "texts.txt").is_file()
+        assert (importlib.resources.files("graphopt.comparing") / "templates" / "page.css").is_file()
         model, x = torch.nn.Linear(40, 20), torch.randn(9, 40)
         graphopt.optimize(model, [x]).save("model")
         print(torch.allclose(graphopt.load("model")(x), model(x), atol=0.05))

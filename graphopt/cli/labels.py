@@ -38,9 +38,9 @@ def labelled(rows: list[Row], names: list[str]) -> list[Row]:
     if not names:
         say("the model does not predict one label a row, so quality is measured without the labels")
         return []
-    numbers = {row.place: _number(row, names) for row in rows}
-    has_hidden = len(names) > 1 or not any(x < 0 and x != -1 for x in numbers.values())  # else -1 is a score too
-    rows = [row._replace(label=numbers[row.place]) for row in rows if not (has_hidden and numbers[row.place] == -1)]
+    rows = [row._replace(label=_number(row, names)) for row in rows]
+    if all(row.label >= 0 or row.label == -1 for row in rows):  # -1 hides a label, unless the scale goes below zero
+        rows = [row for row in rows if row.label != -1]
     if len(rows) < FEWEST_LABELS or len({row.label for row in rows}) == 1:
         say(f"a score needs {FEWEST_LABELS} labelled rows and two labels, so quality is measured without the labels")
         return []

@@ -103,7 +103,7 @@ class Eager(Contender):
         return sum(x.nbytes for x in itertools.chain(self.model.parameters(), self.model.buffers()))
 
     def bind(self, call: Call) -> Callable[[], Any]:
-        args, kwargs = call.arguments
+        args, kwargs = (Call(call.inputs, by_position=True) if "arg0" in call.inputs else call).arguments
         if self._original is None:
             self._original = Original(self.model, args or kwargs)
             self._original.model = self.model  # and not its copy in float32

@@ -1,18 +1,19 @@
 """The memory that a piece of work adds to this process at its peak."""
 
 import ctypes
-import gc
 import mmap
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from graphopt.comparing.timing import no_collecting
+
 _INTERVAL = 0.0005
 
 
+@no_collecting()
 def peak_bytes(work: Callable[[], object]) -> int:
     """Sampled, since the system's own high-water mark belongs to the whole process and counts libraries' pages."""
-    gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # or memory that others freed would come unseen
         trim(0)
     done, before = threading.Event(), _private_bytes()

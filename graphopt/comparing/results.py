@@ -10,7 +10,7 @@ import pydantic
 
 from graphopt.comparing.intervals import ROUNDS, Speedup
 from graphopt.drafts import draft_of
-from graphopt.errors import DataError
+from graphopt.errors import DataError, OptionError
 
 FORMAT = 1
 Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
@@ -113,6 +113,8 @@ class Comparison:
 
     def failures(self, min_speedup: float | None = None, max_drop: float | None = None) -> list[str]:
         """Each limit that a model misses, in words. A drop that could not be measured misses any limit."""
+        if len(self.models) == 1 and (min_speedup, max_drop) != (None, None):
+            raise OptionError("there is only one model, so it has no speed-up or drop to hold to a limit")
         found = []
         for workload in self.workloads:
             for entry, result in zip(self.models, workload.results):
@@ -160,7 +162,7 @@ class Comparison:
             fault = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
             raise DataError(f"{path} is not a report that `compare --json` wrote ({fault})") from error
         except (ValueError, LookupError, TypeError, RecursionError) as error:
-            raise DataError(f"{path} is not a report that `compare --json` wrote ({error!r:.80})") from error
+            raise DataError(f"{path} is not a report that `compare --json` wrote, or is cut short") from error
         raise DataError(f"{path} has format {data['format']}, and this graphopt reads up to {FORMAT}; upgrade it")
 
 

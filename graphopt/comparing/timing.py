@@ -1,10 +1,11 @@
 """Models take turns, so that whatever else the machine does falls on all alike."""
 
+import contextlib
 import gc
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 
@@ -49,15 +50,23 @@ def race(models: Sequence[Sequence[Run]], seconds: float) -> list[Timings]:
 def _turn(runs: Sequence[Run], seconds: float) -> list[list[float]]:
     """The first pass brings the weights back into the cache, and counts only if it fills the turn."""
     passes: list[list[float]] = []
-    was_collecting, end = gc.isenabled(), perf_counter() + seconds
-    gc.disable()
-    try:
+    with no_collecting():
+        end = perf_counter() + seconds
         while not passes or perf_counter() < end:
             passes.append([_seconds(run) for run in runs])
+    return passes[1:] or passes
+
+
+@contextlib.contextmanager
+def no_collecting() -> Iterator[None]:
+    """Collecting others' garbage would add to a model's time, and take from its memory."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
     finally:
         if was_collecting:
             gc.enable()
-    return passes[1:] or passes
 
 
 def _seconds(run: Run) -> float:
