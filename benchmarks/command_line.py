@@ -27,13 +27,15 @@ def main() -> None:
     args = parser.parse_args()
     print(f"--help: {statistics.median(command_seconds('--help') for _ in range(9)):.3f} s")
     model, rows = graphopt.load(args.folder), list(read_rows(args.data))
-    calls = [batch.inputs for batch in map(TextEncoder.for_model(model, truncate=True), chunks(rows, 32))]
+    encode = TextEncoder.for_model(model, truncate=True)
     for _ in range(args.rounds):
-        start = time.perf_counter()
-        for call in calls:
-            model(**call)
+        start, calling = time.perf_counter(), 0.0
+        for batch in map(encode, chunks(rows, 32)):
+            called = time.perf_counter()
+            model(**batch.inputs)
+            calling += time.perf_counter() - called
         api, run = time.perf_counter() - start, command_seconds("run", args.folder, "--data", args.data, "--truncate")
-        print(f"API on ready tensors: {len(rows) / api:.0f} rows/s; run: {len(rows) / run:.0f} rows/s, {api / run:.1%}")
+        print(f"run: {len(rows) / run:.0f} rows/s, {api / run:.1%} of the API, {calling / run:.1%} of its calls alone")
 
 
 if __name__ == "__main__":

@@ -134,7 +134,7 @@ def test_compare_scores_labels_and_sets_the_exit_status(cli, checkpoint, fast, t
         tmp_path / "a.json",
         tmp_path / "a.html",
     )
-    options = "--data", data, "--batch-sizes", "40,60", "--seconds", 0.01, "--json", report, "--html", page
+    options = "--data", data, "--batch-sizes", "60", "--seconds", 0.01, "--threads", 1, "--json", report, "--html", page
     printed = cli("compare", checkpoint, fast, *options, "--max-drop", 0.001)
     assert "accuracy over 240" in printed.err and "batch 60: 240 rows in 4 calls" in printed.out
     before, after = json.loads(report.read_text())["workloads"][0]["results"]

@@ -23,6 +23,7 @@ from graphopt.comparing.intervals import ROUNDS, speedup
 from graphopt.comparing.results import Comparison
 
 HOSTILE = '<img src=x onerror="document.title=1">[red]\x1b{{ 7 * 7 }}' + "w" * 90
+QUICKLY = {"seconds": 0, "threads": 1}
 SAMPLES = [tokens([9, 4, 13], seed=seed) for seed in range(3)]
 
 
@@ -37,7 +38,7 @@ def no_waiting():
 def comparison(compiled, tmp_path_factory):
     model, _, fast = compiled("distilbert", exact=False)
     fast.save(folder := tmp_path_factory.mktemp("secret-place"))
-    return compare({"before": model, HOSTILE: fast, "saved": folder}, SAMPLES, seconds=0, each_pass=True)
+    return compare({"before": model, HOSTILE: fast, "saved": folder}, SAMPLES, each_pass=True, **QUICKLY)
 
 
 def test_models_take_turns_and_a_drifting_machine_slows_both(monkeypatch):
@@ -120,14 +121,14 @@ def test_anyones_onnx_file_on_a_grid_and_without_padding(tmp_path):
             return words(input_ids)
 
     models, threads = {"ours": Ours(), "theirs": path}, torch.get_num_threads()
-    found = compare(models, SAMPLES, seconds=0, threads=1)
+    found = compare(models, SAMPLES, **QUICKLY)
     assert found.workloads[0].results[1].drop == 0 and found.models[1].bytes > table.nbytes
     assert models["ours"].training and torch.get_num_threads() == threads
-    grid = compare(models, SAMPLES, batch_sizes=[2, 5], lengths=[30], seconds=0).workloads
+    grid = compare(models, SAMPLES, batch_sizes=[2, 5], lengths=[30], **QUICKLY).workloads
     assert [(x.name, x.rows // x.calls, x.lengths, x.results[1].drop) for x in grid] == [
         (f"batch {size}, length 30", size, [30, 30], 0) for size in (2, 5)
     ]
-    found = compare(models, batch_sizes=[3], seconds=0)  # random ids reach the word that differs
+    found = compare(models, batch_sizes=[3], **QUICKLY)  # random ids reach the word that differs
     assert found.workloads[1].name == "batch 3, length 128" and len(found.failures(max_drop=0.01)) == 2
 
 
@@ -139,11 +140,11 @@ def test_a_drop_that_cannot_be_measured_misses_the_limit():
         "nan": lambda x: x * math.nan,
     }
     models, x = {name: Function(function) for name, function in functions.items()}, torch.tensor([[1.0, -1, 1, -1]])
-    found = compare(models, [x], seconds=0)
+    found = compare(models, [x], **QUICKLY)
     assert [result.drop for result in found.workloads[0].results] == [None, 0.5, None, None]
     assert [failure.split()[0] for failure in found.failures(max_drop=0.6)] == ["narrow", "nan"]
     assert "NaN" not in json.dumps(found.to_json())
-    scored = compare(models, [x], metric=lambda model: model(x).abs().sum(), seconds=0)
+    scored = compare(models, [x], metric=lambda model: model(x).abs().sum(), **QUICKLY)
     assert [result.drop for result in scored.workloads[0].results] == [None, -1, 0.5, None]
 
 

@@ -7,7 +7,6 @@ import os
 import platform
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -32,6 +31,7 @@ from graphopt.runtime.model import Model, thread_count
 
 STAGES = ("opening the models", "measuring memory", "measuring quality", "timing", "timing ops")
 _BATCH = 8
+Costs = tuple[int, float | None]  # peak bytes, and seconds to load
 
 
 def compare(
@@ -80,8 +80,7 @@ def compare(
         progress("timing")
         timed = [_workload(name, x, contenders, measures[name], scores, seconds) for name, x in workloads.items()]
     progress("timing ops")
-    entries = [_entry(name, contender, *costs[name], main, seconds / 2) for name, contender in contenders.items()]
-    entries = [replace(entry, is_intermediate=entry.name not in models) for entry in entries]
+    entries = [_entry(name, x, costs[name], main, seconds / 2, name not in models) for name, x in contenders.items()]
     date = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     return Comparison(_machine(threads), date, entries, timed, list(dict.fromkeys(notes)))
 
@@ -153,8 +152,8 @@ def unique(name: str, taken: Sequence[str]) -> str:
     return next(x for x in (name, *(f"{name} ({n + 2})" for n in range(len(taken)))) if x not in taken)
 
 
-def _costs(source: Any, contender: Contender, largest: Call, threads: int) -> tuple[int, float | None]:
-    """Peak memory and load time. Both are of a second copy, so that no model pays for imports or a cold disk."""
+def _costs(source: Any, contender: Contender, largest: Call, threads: int) -> Costs:
+    """Those of a second copy, so that no model pays for imports or a cold disk."""
     load_seconds = None
 
     def load() -> Contender:
@@ -236,14 +235,14 @@ def _finite(value: float) -> float | None:
 
 
 def _entry(
-    name: str, contender: Contender, peak: int, load_seconds: float | None, calls: Sequence[Call], seconds: float
+    name: str, contender: Contender, costs: Costs, calls: Sequence[Call], seconds: float, is_intermediate: bool
 ) -> Entry:
     build, ops = None, []
     if isinstance(contender, Compiled):
         report, ops = contender.model.report, time_ops(contender.model, calls, seconds)
         drop = _finite(report.quality.drop)
         build = Build(report.recipe, report.layers, report.notes, report.original_bytes, drop, report.views)
-    return Entry(name, contender.runs_on, contender.size(), peak, load_seconds, build, ops)
+    return Entry(name, contender.runs_on, contender.size(), *costs, build, ops, is_intermediate)
 
 
 def _machine(threads: int) -> Machine:

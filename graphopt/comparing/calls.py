@@ -147,7 +147,7 @@ def _random(signature: Signature, batch: int, length: int) -> Iterator[Call]:
 
 def _refilled(calls: Sequence[Call], batch: int, length: int) -> Iterator[Call]:
     """The samples' real tokens, end to end, cut into rows. The first call's length is the default."""
-    first, pools = calls[0], {}
+    first, pools = calls[0], dict[str, tuple[np.ndarray, tuple[int, ...]]]()
     for name, array in first.arrays.items():
         if name not in first.inputs:
             raise InputError(f"{name} is a nested input, which a grid cannot fill; give samples of the sizes you want")

@@ -86,7 +86,8 @@ class Eager(Contender):
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
-        self.model, self._original = model, None
+        self.model = model
+        self._original: Original | None = None
         weight = next((x for x in model.parameters() if x.is_floating_point()), torch.empty(0))
         self._device, self._dtype = weight.device, weight.dtype
         self.runs_on = f"PyTorch: {str(weight.dtype).removeprefix('torch.')}, {weight.device.type}"
