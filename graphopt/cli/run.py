@@ -67,6 +67,7 @@ class _Describer:
 
     def __init__(self, model: Model) -> None:
         self.model, self.task = model, json.loads(model.files.get("labels.json", "{}"))
+        self.names = np.array([] if self.task.get("problem") == "regression" else self.task.get("names", []), object)
         lengths = {entry.name: entry.shape[-1] for entry in model.signature.inputs if entry.shape}
         self.masks = {"length": "attention_mask", lengths.get("decoder_input_ids"): "decoder_attention_mask"}
         rows = model.signature.inputs[0].shape[0]
@@ -74,26 +75,22 @@ class _Describer:
             raise UnsupportedError(f"the output {shared[0]} has no row for each input row; call the model from Python")
 
     def __call__(self, batch: Batch, results: list[np.ndarray]) -> Iterator[dict[str, Any]]:
-        for number in range(len(results[0])):
-            row: dict[str, Any] = {}
-            for (name, (_, shape)), result in zip(self.model.outputs.items(), results):
-                row[name] = result[number]
-                for axis, size in enumerate(shape[1:]):
-                    if (mask := batch.inputs.get(self.masks.get(size, ""))) is not None and mask.ndim == 2:
-                        row[name] = row[name].compress(mask[number], axis)
-            yield ({"file": batch.files[number]} if batch.files else {}) | self._labels(row.get("logits")) | row
+        columns = {name: self._unpadded(batch, name, result) for name, result in zip(self.model.outputs, results)}
+        columns = ({"file": batch.files} if batch.files else {}) | self._labels(columns.get("logits")) | columns
+        return (dict(zip(columns, row)) for row in zip(*columns.values()))
 
-    def _labels(self, logits: np.ndarray | None) -> dict[str, Any]:
-        names = self.task.get("names", ())
-        if (
-            logits is None
-            or logits.shape[-1:] != (len(names),)
-            or len(names) < 2
-            or self.task["problem"] == "regression"
-        ):
+    def _unpadded(self, batch: Batch, name: str, rows: Any) -> Any:
+        for axis, size in enumerate(self.model.outputs[name].shape[1:]):
+            if (mask := batch.inputs.get(self.masks.get(size, ""))) is not None and mask.ndim == 2:
+                rows = [row.compress(real, axis) for row, real in zip(rows, mask)]
+        return rows
+
+    def _labels(self, logits: Any) -> dict[str, Any]:
+        if logits is None or len(names := self.names) < 2 or logits[0].shape[-1:] != names.shape:
             return {}
         if self.task["problem"] == "multi_label_classification":
-            return {"labels": [names[number] for number in np.flatnonzero(logits > 0)]} if logits.ndim == 1 else {}
-        if logits.ndim > 1:
-            return {"labels": np.array(names)[logits.argmax(-1)].tolist()}
-        return {"label": names[logits.argmax()], "score": 1 / np.exp(logits - logits.max()).sum()}
+            return {"labels": [names[row > 0].tolist() for row in logits]} if logits[0].ndim == 1 else {}
+        if logits[0].ndim > 1:
+            return {"labels": [names[row.argmax(-1)].tolist() for row in logits]}
+        scores = 1 / np.exp(logits - np.max(logits, 1, keepdims=True)).sum(1)
+        return {"label": names[np.argmax(logits, 1)].tolist(), "score": scores}
