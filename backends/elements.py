@@ -279,6 +279,8 @@ class Elements:
     def _unpack(self, node: Node, index: Index) -> Expr:
         x, slots = node.args
         slot = let(integer(self.at(slots, index[:2])))
+        if node.attrs["fill"] is None:
+            return self.at(x, [slot, index[2]])
         return select(slot >= 0, self.at(x, [most(slot, 0), index[2]]), literal(node.attrs["fill"], node.dtype))
 
     def _dequantize_weight(self, node: Node, index: Index) -> Expr:

@@ -98,6 +98,7 @@ class Lowering:
                 is_rounded[x] &= node.op == "quantize" or (node.attrs.get("half", False) and position < 3)
         written = [root for roots in self.groups.values() for root in roots]
         halved = {node for node in written if node.op in ("linear", "attention", "rotary") and is_rounded[node]}
+        halved |= {x for x in self.graph.find("linear") if build.loads_of(x) and is_integer(x)}  # read out of order
         return {node: torch.bfloat16 if node in halved else node.dtype for node in self.stored}
 
     def _matrix(self, node: Node, rows: Size = None) -> tuple[Matrix, Read]:

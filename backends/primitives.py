@@ -85,7 +85,7 @@ def row_tables(numbering: Node, count: Size) -> list[Node]:
 
 
 def _combined(y: Node, gates: Node | None, slots: Node) -> Node:
-    rows = Node("unpack", (y, slots), (*slots.shape, y.shape[1]), y.dtype, {"fill": 0.0})
+    rows = Node("unpack", (y, slots), (*slots.shape, y.shape[1]), y.dtype, {"fill": None})  # none is missing
     terms = [reshape(build.narrow(rows, 1, n, 1), (slots.shape[0], y.shape[1])) for n in range(slots.shape[1])]
     if gates:
         terms = [elementwise("mul", term, build.narrow(gates, 1, n, 1)) for n, term in enumerate(terms)]

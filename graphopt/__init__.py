@@ -18,6 +18,8 @@ from graphopt.errors import (
 
 if TYPE_CHECKING:
     from graphopt.api import optimize, trace, trainable
+    from graphopt.comparing.api import compare
+    from graphopt.comparing.results import Comparison
     from graphopt.packaging import package
     from graphopt.passes import Distil, Experts, Int8, Prune
     from graphopt.report import Report
@@ -27,6 +29,7 @@ __version__ = "0.2.0"
 __all__ = [
     "BuildError",
     "CaptureError",
+    "Comparison",
     "DataError",
     "Distil",
     "Experts",
@@ -41,6 +44,7 @@ __all__ = [
     "QualityError",
     "Report",
     "UnsupportedError",
+    "compare",
     "load",
     "optimize",
     "package",
@@ -52,6 +56,8 @@ __all__ = [
 _HOMES = {
     "optimize": "api",
     "trace": "api",
+    "compare": "comparing.api",
+    "Comparison": "comparing.results",
     "package": "packaging",
     "trainable": "api",
     "Distil": "passes",

@@ -34,6 +34,7 @@ _MOST_CHOSEN = 32  # experts, unless more are asked for
 _MOST_GROWTH = 8  # of a layer's weights, likewise
 _TOKENS_EACH = 4096  # are sought; with fewer in all, half as many will do
 _UPCYCLED = 8
+_LANES = 16  # a router scores so many experts at once
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ class Experts(Refit):
 
         def count(ffn: Node, asked: int | None, keep: float) -> int:
             useful = min(2 * rows[ffn] // _TOKENS_EACH, _worth_reading(busy[ffn]), _MOST_GROWTH // keep)
+            useful = min(round(useful / _LANES) * _LANES, _MOST_CHOSEN) if useful > _LANES else useful
             return int(max(min(asked or max(useful, 2), rows[ffn] // fewest_rows(ffn)), 1)) if keep < 1 else 1
 
         counts = self._each("count", graph)

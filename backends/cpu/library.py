@@ -35,11 +35,11 @@ def build_library(isa: Isa, kernels: Mapping[str, Kernel], tiles: Mapping[str, T
             sources[product.name] = functools.partial(product.functions, isa)
 
     def compiled(key: str) -> bytes:
-        return cache.cached(f"{isa.target} {key}", lambda: _object_file(compile_module(isa, sources[key]())))
+        return cache.cached(f"{isa.target} {key}", lambda: object_file(compile_module(isa, sources[key]())))
 
     def linked() -> bytes:
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:  # LLVM runs without the interpreter's lock
-            return _link(list(pool.map(compiled, sorted(sources))))
+            return link(list(pool.map(compiled, sorted(sources))))
 
     return cache.cached(f"{isa.target} library {sorted(sources)}", linked)
 
@@ -68,13 +68,13 @@ def compile_module(isa: Isa, functions: list[Function]) -> Any:
     return tvm.get_global_func("target.build.llvm")(tvm.tirx.transform.LowerIntrin()(module), target)
 
 
-def _object_file(module: Any) -> bytes:
+def object_file(module: Any) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         module.write_to_file(path := f"{folder}/kernel.o")
         return Path(path).read_bytes()
 
 
-def _link(objects: list[bytes]) -> bytes:
+def link(objects: list[bytes]) -> bytes:
     try:
         with tempfile.TemporaryDirectory() as folder:
             names = [f"{number}.o" for number in range(len(objects))]

@@ -14,7 +14,7 @@ import torch
 from graphopt.backends.cpu.call import Call, load
 from graphopt.backends.cpu.elements import CpuElements
 from graphopt.backends.cpu.functions import unary
-from graphopt.backends.cpu.script import Pointer, bits, fold, shuffle, vectors, widen
+from graphopt.backends.cpu.script import Pointer, bits, fold, prefetch, shuffle, vectors, widen
 from graphopt.backends.elements import COMBINE, Index, identity, literal
 from graphopt.backends.script import (
     ROUNDER,
@@ -23,6 +23,7 @@ from graphopt.backends.script import (
     cast,
     divide_up,
     equal,
+    integer,
     kind,
     least,
     let,
@@ -37,10 +38,21 @@ from graphopt.backends.steps import Rows
 from graphopt.ir import Node, ancestry
 from graphopt.ir.ops import REDUCTIONS
 from graphopt.ir.sizes import is_static
+from graphopt.runtime.memory import LINE
 
 Reader = Callable[[Expr, int], Expr]  # a vector of a row, from its start and its lanes
 
 _PARTIALS = 64  # a long sum is split into this many, which vectors can add at once
+
+
+class _Places(CpuElements):
+    """Gives the place of an element of `source`, and not its value."""
+
+    def __init__(self, elements: CpuElements, source: Pointer) -> None:
+        self.memory, self.sizes, self._source = elements.memory, elements.sizes, source
+
+    def load(self, memory: Pointer, index: Expr) -> Expr:
+        return integer(index) if memory is self._source else super().load(memory, index)
 
 
 class RowsKernel:
@@ -96,6 +108,8 @@ class RowsKernel:
                 node.shape, [*index, 0][len(index) + 1 - node.rank :]
             )
             return functools.partial(load, row)
+        if node.shape[-1:] == (width,) and (source := self._gathered_from(node)):
+            return functools.partial(load, self._gathered_row(node, index, source))
         if node.op in ("add", "sub", "mul") and all(
             isinstance(x, Node) and x.shape[-1:] == (width,) for x in node.args
         ):
@@ -105,6 +119,25 @@ class RowsKernel:
         for column in self._columns(node):
             row[column] = self.elements.at(node, [*index, column])
         return row.load
+
+    def _gathered_from(self, node: Node) -> Pointer | None:
+        """The memory whose whole rows a node only puts in another order, as dispatch and combine do."""
+        if node.rank != 2 or not any(x.op in ("pack", "unpack") for x in ancestry([node])):
+            return None
+        while node not in self.elements.memory:
+            is_move = node.op in ("reshape", "expand", "slice", "pack", "unpack") and node.attrs.get("fill") is None
+            if not is_move or node.args[0].shape[-1:] != node.shape[-1:]:
+                return None
+            node = node.args[0]
+        return self.elements.memory[node] if node.dtype.is_floating_point else None
+
+    def _gathered_row(self, node: Node, index: Index, source: Pointer) -> Pointer:
+        """The next one is fetched too, as the processor cannot guess where it lies."""
+        places, last = _Places(self.elements, source), self.elements.size(node.shape[0]) - 1
+        own, following = (source + places.at(node, [row, 0]) for row in (index[-1], let(least(index[-1] + 1, last))))
+        for line in range(0, node.shape[1] * (2 if source.dtype == "uint16" else 4), LINE):
+            prefetch(following.address + line)
+        return own
 
     def _sum(self, width: int, term: Reader) -> Expr:
         total = Variable(real(0.0, self.lanes))

@@ -31,6 +31,12 @@ def build(options: argparse.Namespace, show: Callable[[str], None]) -> graphopt.
     passes = _passes(options)
     show("opening the model")
     source = open_model(options.model, options.trust_remote_code)
+    if (
+        options.data is None
+        and source.samples is None
+        and (learner := next((x for x in passes or () if x.needs_own_samples), None))
+    ):
+        raise OptionError(f"{learner.name} learns from your inputs, so it needs --data with a few thousand rows")
     samples, metric = prepare(source, options.data, options.max_length)
     fast = graphopt.optimize(
         source.model,

@@ -7,7 +7,7 @@ import timeit
 
 from graphopt.backends import cache
 from graphopt.backends.cpu.isa import ISAS, Isa, float_dot
-from graphopt.backends.cpu.library import _link, _object_file, compile_module
+from graphopt.backends.cpu.library import compile_module, link, object_file
 from graphopt.backends.cpu.script import Pointer, bits, function
 from graphopt.backends.script import Expr, Variable, let, loop
 from graphopt.runtime.engine import open_library
@@ -24,7 +24,7 @@ def multiplications_per_second(instruction_set: str, dtype: str) -> float:
 
     def build() -> bytes:
         body = functools.partial(_dots, isa, element_bytes)
-        return _link([_object_file(compile_module(isa, [function("dots", 2, body)]))])
+        return link([object_file(compile_module(isa, [function("dots", 2, body)]))])
 
     library = open_library(cache.cached(f"{isa.target} dots {element_bytes} {_ROWS} {_COLUMNS} {_PLACES}", build))
     dots = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(("dots", library))
