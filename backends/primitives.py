@@ -53,7 +53,7 @@ def to_primitives(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
                 grid = build.expand(reshape(x, (x.shape[0], 1, x.shape[1])), (*choices.shape, x.shape[1]))
                 return node.but(op="pack", args=(grid, routes(choices, node.attrs["experts"])[1]), attrs={})
             case "combine":
-                return _combined(*node.args[::2], routes(node.args[1], node.attrs["experts"])[2])
+                return _combined(node.args[0], node.args[2], routes(node.args[1], node.attrs["experts"])[2])
             case "top_k":
                 return _top_k(node.args[0], node.attrs["k"])
             case "mean":

@@ -60,6 +60,8 @@ def optimize(
         asked = tuple(step for step in asked if not isinstance(step, Int8))
     context.seven_bits_are_faster = backends[0].seven_bits_are_faster
     progress("running the original")
+    if isinstance(model, Trainable) and output_kinds is None:
+        output_kinds = model.output_kinds
     judge = Judge.of_original(original, signature, graph, judging, context.real_positions, output_kinds, metric)
     context.kinds = judge.kinds
     building = Building(graph, signature, context, judge, max_drop, files, threads, progress)
@@ -115,7 +117,7 @@ def trainable(
     context.kinds = output_kinds_of(signature, graph, original, None)
     after = functools.partial(graph_after, graph, context)
     layers = TrainableGraph(after(_settled(tuple(steps), after, context, must_change=True)), None, balance, jitter)
-    return Trainable(layers, signature, context.real_positions, _assets(model))
+    return Trainable(layers, signature, context.real_positions, _assets(model), context.kinds)
 
 
 def _assets(model: torch.nn.Module) -> dict[str, bytes]:
@@ -127,7 +129,7 @@ def _settled(asked: Recipe, graph_after: Callable[[Recipe], Graph], context: Con
     for step in asked:
         before = graph_after(recipe)
         recipe = (*recipe, step.settled(before, context))
-        if must_change and not isinstance(step, Fuse) and graph_after(recipe).outputs == before.outputs:
+        if must_change and step.needs and graph_after(recipe).outputs == before.outputs:
             raise OptionError(f"the {step.name} pass changes nothing in this model: {step.needs}")
     return recipe
 
@@ -170,7 +172,7 @@ def _trace(model: torch.nn.Module, calls: Any, max_length: int | None, progress:
     checked = (samples.checked(sample, original, captured.signature) for sample in itertools.chain(first, rest))
     drawn = samples.draw(checked, captured.graph, captured.signature)
     progress("rewriting")
-    whole = (samples.checked(sample, original, captured.signature) for sample in first)
+    whole = map(original.tensors, first)
     batch = statistics.mean(samples.rows_in(captured.graph, sample) for sample in whole)
     context = Context(drawn.judging[0], drawn.fitting, batch=batch, unread=drawn.rest)
     if isinstance(model, Trainable):  # it has had the exact rewrites

@@ -44,7 +44,8 @@ class Budget:
         best = self._formats(undone, max_drop, _FORMATS_SHARE if ladders else 1)
         if not ladders:
             return best
-        best.release()
+        if any(recipe[n].retreats_halve for n in ladders):  # such a pass refits weights, so none of that work is shared
+            best.release()
         best = self.attempt(tuple(recipe[n] if n in ladders else step for n, step in enumerate(best.recipe)))
         allowed = max_drop * (_METRIC_MARGIN if best.quality.metric else _MARGIN)
         for position in reversed(ladders):

@@ -81,7 +81,8 @@ def checked(sample: Any, original: Original, signature: Signature) -> Inputs:
 
 
 def rows_in(graph: Graph, inputs: Inputs) -> int:
-    return bind(graph, inputs)[1].get(symbol("batch"), 1)
+    given = (node for node in graph.inputs if symbol("batch") in node.shape and node.attrs["name"] in inputs)
+    return next((inputs[node.attrs["name"]].shape[node.shape.index(symbol("batch"))] for node in given), 1)
 
 
 def sizes_of(graph: Graph, inputs: Inputs) -> dict[Size, int]:

@@ -1,6 +1,6 @@
 """A traced and rewritten model as a `torch.nn.Module`: train it as you like, and then give it to `optimize`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from graphopt.ir import Graph, Node
 from graphopt.ir.trainable import TrainableGraph
-from graphopt.runtime.outputs import assemble
+from graphopt.runtime.outputs import assemble, names
 from graphopt.runtime.signature import Input, Signature
 
 
@@ -16,10 +16,16 @@ class Trainable(torch.nn.Module):
     """Called as the model was. It was traced in evaluation mode, so it has no dropout and takes no labels."""
 
     def __init__(
-        self, layers: TrainableGraph, signature: Signature, real_positions: Mapping[int, Node], files: dict[str, bytes]
+        self,
+        layers: TrainableGraph,
+        signature: Signature,
+        real_positions: Mapping[int, Node],
+        files: dict[str, bytes],
+        kinds: Sequence[str],
     ) -> None:
         super().__init__()
         self.layers, self.signature, self.real_positions, self.files = layers, signature, real_positions, files
+        self.output_kinds = {name: kind for name, kind in zip(names(signature.structure), kinds) if kind != "ids"}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs, _ = self.signature.check(self.signature.named(args, kwargs), _tensor, _filled)

@@ -61,7 +61,7 @@ class Pass:
     """A pass's fields are its options, in Python, on the command line and in a recipe."""
 
     after_fusion: ClassVar[bool] = False  # if not, the pass sees whole feed-forward layers
-    needs: ClassVar[str] = "nothing matches it"  # why it might change nothing
+    needs: ClassVar[str] = "nothing matches it"  # why it might change nothing; empty if that is no mistake
     retreats_halve: ClassVar[bool] = False  # each about halves the loss, so the budget can tell how many to skip
     needs_own_samples: ClassVar[bool] = False  # it learns from them, so text from elsewhere will not do
 

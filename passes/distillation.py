@@ -39,7 +39,7 @@ class Distil(Pass):
     rate: float = 0.007  # the largest step, as a share of a weight's usual size
     weights: str = "new"
 
-    needs = "name it after a pass that changes layers, such as experts; or else training did not help in the time given"
+    needs = ""
     needs_own_samples = True
 
     def __post_init__(self) -> None:
@@ -49,20 +49,30 @@ class Distil(Pass):
         if self.weights not in ("new", "all"):
             raise OptionError(f"distil's weights are 'new' or 'all', not {self.weights!r}")
 
+    def settled(self, graph: Graph, context: Context) -> Pass:
+        if graph.outputs == (context.original or graph).outputs:
+            raise OptionError(
+                "distil has nothing to recover; name it after a pass that changes layers, as experts does"
+            )
+        return self
+
     def apply(self, graph: Graph, context: Context) -> Graph:
         teacher = context.original or graph
         if graph.outputs == teacher.outputs:
             return graph
         old = set(weights_of(teacher)) if self.weights == "new" else set()
         trained = [node for node in weights_of(graph) if node not in old] or weights_of(graph)
-        return self.train(graph, teacher, trained, context.plenty(), context)
+        if (student := self.train(graph, teacher, trained, context.plenty(), context)) is graph:
+            context.note("a round of distillation was undone, as it did not help in the time given")
+        return student
 
     def train(
         self, student: Graph, teacher: Graph, trained: Sequence[Node], samples: Iterable[Inputs], context: Context
     ) -> Graph:
         """The student as it was, unless training brought it closer on samples that it was not trained on."""
         started, stream = time.monotonic(), iter(samples)
-        if not (held := context.spare or list(itertools.islice(stream, 1))) or not (first := next(stream, None)):
+        held: Sequence[Inputs] = context.spare
+        if not (held := held or list(itertools.islice(stream, 1))) or not (first := next(stream, None)):
             raise OptionError("distillation needs six samples or more; thousands of rows do best")
         model, loss = TrainableGraph(student, trained, balance=0, jitter=0), _Loss(student, teacher, context)
 

@@ -79,11 +79,13 @@ class Experts(Refit):
         return max(4, *(int(asked[node] or _worth_reading(busy[node])) for node in asked)) * _TOKENS_EACH
 
     def settled(self, graph: Graph, context: Context) -> Self:
+        if not feed_forwards(graph):
+            return self
         if self.method == "upcycle":
-            tokens = Prune(1, self.tokens or _TOKENS_EACH).settled(graph, context).tokens
+            tokens = self._tokens(graph, context)
             return dataclasses.replace(self, count=self.count or max(_UPCYCLED, 2 * (self.top_k or 1)), tokens=tokens)
         step = super().settled(graph, context)
-        if self.method == "split" or not step.tokens or not feed_forwards(graph):
+        if self.method == "split" or not step.tokens:
             return step
         _, rows, busy = gather(graph, context, step.tokens)
 

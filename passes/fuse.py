@@ -14,6 +14,8 @@ from graphopt.passes.base import Context, Pass
 
 @dataclass(frozen=True)
 class Fuse(Pass):
+    needs = ""
+
     def apply(self, graph: Graph, context: Context) -> Graph:
         graph = graph.rewrite(_open_ffn)
         graph = graph.replace({node: fused for node in graph.find(*ACTIVATIONS) if (fused := _activation(graph, node))})

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from graphopt.ir import Graph, Node, build
+from graphopt.ir import Graph, Node, build, routing
 from graphopt.passes.base import Context, Pass
 
 
@@ -17,7 +17,8 @@ from graphopt.passes.base import Context, Pass
 class MergeProjections(Pass):
     def apply(self, graph: Graph, context: Context) -> Graph:
         readers: dict[Node, list[Node]] = defaultdict(list)
-        for node in graph.find("linear"):
+        routers = routing.routers(graph)  # which stay in float32
+        for node in (node for node in graph.find("linear") if node not in routers):
             if None not in graph.users[node] and all(x.op == "constant" for x in node.operands[1:]):
                 readers[node.args[0]].append(node)
         found: dict[Node, Node] = {}

@@ -7,10 +7,18 @@ from models import make, tokens
 import graphopt
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share built models go to one worker."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("compiled" if "compiled" in item.fixturenames else item.path.stem))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
-    """Tests neither read nor fill the user's own cache."""
-    os.environ["GRAPHOPT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    """Tests neither read nor fill the user's own cache. Workers share one."""
+    own = tmp_path_factory.getbasetemp()
+    os.environ["GRAPHOPT_CACHE"] = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache")
 
 
 @pytest.fixture(scope="session")

@@ -124,6 +124,11 @@ def test_a_model_is_trained_with_its_balance_loss_and_then_compiled():
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
+def test_layers_that_start_equal_are_trained_apart():
+    model = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH))
+    assert len(list(graphopt.trainable(model, SAMPLES[:2]).parameters())) == 6
+
+
 def test_layers_widen_until_the_budget_holds_and_the_recipe_repeats_them():
     fast = graphopt.optimize(Block(), SAMPLES, ["experts"], max_drop=0.002)
     (step,), (layer,) = fast.report.recipe, fast.report.views["experts"]["layers"]
@@ -180,6 +185,7 @@ def test_a_sparse_model_gets_the_same_op_and_matches_its_original(name, tmp_path
         parameter.data += 0.08 * torch.randn_like(parameter)
     fast = graphopt.optimize(model, [tokens([7, 3, 11, 19], seed=seed) for seed in range(4)], passes=[])
     assert fast.backend == "tvm" and fast.graph.find("dispatch") and fast.report.views["experts"]["layers"]
+    assert len(routing.routers(fast.graph)) == len(fast.graph.find("dispatch"))
     assert not any({"forward", "to"} & vars(module).keys() for module in model.modules())
     fast.export_onnx(tmp_path / "model.onnx")
     for lengths, side in ([1], "right"), ([70, 9, 1, 33], "right"), ([5, 29, 2], "left"):

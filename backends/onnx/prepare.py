@@ -32,7 +32,7 @@ def opened(graph: Graph) -> Graph:
     def rule(node: Node) -> Node | None:
         if node.op != "linear" or not (node.attrs or node.args[3]):
             return None
-        return with_epilogue(node, build.linear(*node.args[:3], loads=loads_of(node)))
+        return with_epilogue(node, build.linear(node.args[0], node.args[1], node.args[2], loads=loads_of(node)))
 
     graph = graph.rewrite(rule)
     return in_float(graph, filter(is_integer, convolutional(graph)))

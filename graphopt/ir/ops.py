@@ -110,7 +110,7 @@ def linear(
         runs = x.tensor_split(len(loads)) if x.is_meta else x.split(loads.tolist())
         biases = [None] * len(loads) if shared is None else shared.chunk(len(loads))
         y = torch.cat([*map(F.linear, runs, weight.chunk(len(loads)), biases)])
-    y = y if bias is shared else y + bias
+    y = y if bias is None or bias is shared else y + bias
     if activation and gated:
         gate, up = y.chunk(2, -1)
         y = ACTIVATIONS[activation](gate) * up

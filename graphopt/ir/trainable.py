@@ -25,6 +25,20 @@ def weights_of(graph: Graph) -> list[Node]:
     return [x for x in dict.fromkeys(found) if x.op == "constant" and x.dtype.is_floating_point]
 
 
+def _untied(graph: Graph) -> Graph:
+    """Tracing keeps equal vectors once, such as the gains of a new model's norms. Each layer gets its own back."""
+    own: dict[tuple[Node, str, int], Node] = {}
+
+    def rule(node: Node) -> Node | None:
+        args = list(node.args)
+        for place in range(len(args))[_WEIGHTS.get(node.op, slice(0))]:
+            if (x := args[place]) and x.op == "constant" and x.rank == 1:
+                args[place] = own.setdefault((x, node.origin, place), x.but())
+        return node.but(args=tuple(args)) if node.op in _WEIGHTS else None
+
+    return graph.rewrite(rule)
+
+
 class TrainableGraph(nn.Module):
     """After each call, `auxiliary_loss` holds `balance` times the routers' balance losses.
 
@@ -35,6 +49,7 @@ class TrainableGraph(nn.Module):
         self, graph: Graph, trained: Iterable[Node] | None = None, balance: float = 0.01, jitter: float = 0.01
     ) -> None:
         super().__init__()
+        graph = _untied(graph) if trained is None else graph
         self._graph, self._routers, self.balance, self.jitter = graph, routers(graph), balance, jitter
         self._trained = list(weights_of(graph) if trained is None else trained)
         self.weights = nn.ParameterList(node.tensor.clone() for node in self._trained)

@@ -22,7 +22,7 @@ def dense(ffn: Node, layer: Layer) -> Node:
 
 def scores(ffn: Node, router: Affine) -> Node:
     origin = f"{ffn.origin.partition(' > ')[0]}.router"
-    return build.linear(ffn.args[0], *map(constant, router)).but(origin=origin)
+    return build.linear(ffn.args[0], constant(router.weight), constant(router.bias)).but(origin=origin)
 
 
 def routed(ffn: Node, experts: Sequence[Layer], choices: Node, gates: Node | None) -> Node:

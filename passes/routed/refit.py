@@ -34,7 +34,7 @@ WEIGHT_ROWS = 24  # reading a weight from memory takes about as long as multiply
 
 
 class Evidence(NamedTuple):
-    samples: list[Mapping[str, Tensor]]
+    samples: Sequence[Mapping[str, Tensor]]
     rows: dict[Node, int]  # that pass through each layer
     rows_a_call: dict[Node, float]
 
@@ -106,19 +106,22 @@ class Refit(Pass):
     def _fit(self, graph: Graph, ffn: Node, rows: Rows, keep: float) -> Node:
         raise NotImplementedError
 
-    def settled(self, graph: Graph, context: Context) -> Self:
-        if not (layers := feed_forwards(graph)):
-            return self
+    def _tokens(self, graph: Graph, context: Context) -> int:
         needed = self._tokens_needed(graph)
         tokens = int(self.tokens or max(needed, min(self._tokens_wanted(graph, context), _affordable(graph, context))))
         if tokens < needed:
             raise OptionError(f"{self.name} needs {needed:,} tokens to fit to, so tokens cannot be {tokens:,}")
-        rows = gather(graph, context, tokens).rows
-        if (found := max(rows.values())) < needed:
+        if (found := max(gather(graph, context, tokens).rows.values())) < needed:
             raise InputError(
                 f"{self.name} needs {needed:,} tokens to fit to, and the samples give {found:,}. Three quarters of a "
                 f"small set are held back, so give {4 * needed:,} tokens or more; tens of thousands do best"
             )
+        return tokens
+
+    def settled(self, graph: Graph, context: Context) -> Self:
+        if not (layers := feed_forwards(graph)):
+            return self
+        rows = gather(graph, context, tokens := self._tokens(graph, context)).rows
         keeps = self._each("keep", graph) if self.keep else _shares(graph, context, _SHARES[0])
         if scarce := [node for node in layers if rows[node] < fewest_rows(node) and keeps[node] < 1]:
             context.note(f"{scarce[0].origin}: left dense, as too few of the samples' tokens pass through it")
