@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from graphopt.report import Report
     from graphopt.runtime.model import Model, load
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "BuildError",
     "CaptureError",
