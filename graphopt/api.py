@@ -74,7 +74,7 @@ def optimize(
         seconds = judge.time(fast, len(judging)) if machine.device == "cuda" else best.seconds  # a first pass tunes
         speed = Speed(judge.original_seconds, seconds, threads, fast.runner.processor, fast.instruction_set)
     report = Report(
-        recipe=[step.to_json() for step in best.recipe if not isinstance(step, Fuse) and not job.is_exact],
+        recipe=[step.to_json() for step in building.effective(best.recipe) if not isinstance(step, Fuse)],
         layers=summary.layer_counts(graph, best.graph),
         notes=context.notes + summary.left_alone(best.graph, recipe, best.recipe) + chosen.notes(job),
         quality=best.quality,

@@ -73,6 +73,11 @@ class Building:
         )
         return (backends[1], second) if theirs < _CLEARLY * ours else (backends[0], first)
 
+    def effective(self, recipe: Recipe) -> list[Pass]:
+        """Without the passes that stepped back until they changed nothing, which a second build would refuse."""
+        outputs = [self.graph_after(recipe[:count]).outputs for count in range(len(recipe) + 1)]
+        return [step for step, before, after in zip(recipe, outputs, outputs[1:]) if before != after]
+
     def views(self, recipe: Recipe, backend: Backend) -> dict[str, dict[str, Any]]:
         own = routed_view(self.graph, {}, self.context) if self.graph.find("experts") else None
         views = {"experts": own} if own else {}
