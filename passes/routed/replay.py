@@ -35,10 +35,10 @@ class Replay:
         self._done.update(ancestry(nodes, lambda node: () if node in self._done else node.operands))
         waiting = (x for x in self._done if x.op != "constant" and not self._done.issuperset(self._graph.users[x]))
         kept = list(dict.fromkeys([*self._graph.inputs, *nodes, *waiting]))
-        for number, (values, sizes) in enumerate(self._calls):
-            with RoughProducts():
+        with RoughProducts():
+            for number, (values, sizes) in enumerate(self._calls):
                 found = evaluate([replacements.get(x, x) for x in kept], values, sizes)
-            self._calls[number] = dict(zip(kept, found)), sizes
+                self._calls[number] = dict(zip(kept, found)), sizes
         _give_back_memory()
 
 
