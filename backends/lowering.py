@@ -148,7 +148,7 @@ class Lowering:
         return self.derived[key]
 
     def _attention(self, node: Node) -> Step:
-        query, key, value, *tables, bias = node.args
+        (query, key, value, *tables, bias), preference = node.args[:8], node.args[8:]
         matrices, reads = zip(*map(self._matrix, (query, key, value)))
         depths = query.shape[-1] // node.attrs["heads"], node.shape[-1] // node.attrs["heads"]
         kernel = Attention(*matrices, self.dtypes[node], *depths, bias is not None, **node.attrs)  # type: ignore[call-arg]
@@ -156,7 +156,8 @@ class Lowering:
         queries = 1 if tables[0].attrs["count"] == batch else queries
         shape = build.to_rank(bias.shape, 4) if bias else ()
         strides = [0 if size == 1 else product(shape[axis + 1 :]) for axis, size in enumerate(shape)]
-        others = [Read(base(x)) for x in (*tables, bias) if x]
+        strides += [0 if x.shape[0] == 1 else product(x.shape[1:]) for x in preference]
+        others = [Read(base(x)) for x in (*tables, bias, *preference) if x]
         work = (queries + 8) * (keys + 16) * 2 * node.shape[-1]
         return Step(kernel, [*reads, *others], [node], batch, work, [queries, *strides])
 

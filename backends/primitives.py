@@ -42,10 +42,10 @@ def to_primitives(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
             case "pack" | "unpack":
                 return node.but(args=(node.args[0], tables(node.args[1])[1 if node.op == "pack" else 2]))
             case "attention":
-                query, key, value, bias, *layouts = node.args
+                query, key, value, bias, *layouts = node.args[:6]
                 found = [tables(layout or everywhere(*x.shape[:2])) for layout, x in zip(layouts, (query, key))]
                 bias = bias.args[0] if bias and bias.op == "expand" else bias
-                return node.but(args=(query, key, value, *found[0][:2], *found[1][:2], bias))
+                return node.but(args=(query, key, value, *found[0][:2], *found[1][:2], bias, *node.args[6:]))
             case "loads":
                 return routes(node.args[0], node.attrs["experts"])[0]
             case "dispatch":

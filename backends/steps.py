@@ -7,6 +7,7 @@ operands are the step's reads, then its writes, then its sizes.
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
+from typing import Any
 
 import torch
 
@@ -59,9 +60,9 @@ class Matmul(Kernel):
 
 @dataclass(frozen=True)
 class Attention(Kernel):
-    """Reads query, key, value, the spans and places of the queries and of the keys, and [bias].
+    """Reads query, key, value, the spans and places of the queries and of the keys, [bias] and [preference].
 
-    Its sizes are the most queries in a row, then the bias's strides.
+    Its sizes are the most queries in a row, then the bias's strides, then the preference's from one row to the next.
     """
 
     query: Matrix
@@ -77,6 +78,8 @@ class Attention(Kernel):
     left: int | None = None
     right: int | None = None
     half: bool = False
+    integer: bool = False
+    pattern: tuple[Any, ...] | None = None  # the fields of a `Pattern`; it has a preference if it has extras
 
 
 @dataclass(frozen=True)

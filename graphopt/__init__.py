@@ -21,12 +21,13 @@ if TYPE_CHECKING:
     from graphopt.comparing.api import compare
     from graphopt.comparing.results import Comparison
     from graphopt.packaging import package
-    from graphopt.passes import Distil, Experts, Int8, Prune
+    from graphopt.passes import BigBird, Distil, Experts, Int8, Prune
     from graphopt.report import Report
     from graphopt.runtime.model import Model, load
 
 __version__ = "0.3.0"
 __all__ = [
+    "BigBird",
     "BuildError",
     "CaptureError",
     "Comparison",
@@ -60,6 +61,7 @@ _HOMES = {
     "Comparison": "comparing.results",
     "package": "packaging",
     "trainable": "api",
+    "BigBird": "passes",
     "Distil": "passes",
     "Experts": "passes",
     "Int8": "passes",

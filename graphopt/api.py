@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from graphopt import assets, samples, summary
+from graphopt import assets, samples, summary, tiling
 from graphopt.assets import to_bytes
 from graphopt.budget import Recipe
 from graphopt.building import Building, graph_after
@@ -54,7 +54,7 @@ def optimize(
     _check_options(max_drop, metric)
     machine, threads, asked = Target(target, backend), thread_count(threads), _recipe(passes)
     files = _assets(model) | assets.tokenizer_assets(tokenizer)
-    original, signature, graph, context, judging = _trace(model, samples, max_length, progress)
+    original, signature, graph, context, judging = _trace(model, samples, max_length, progress, asked)
     backends = machine.backends(graph, context)
     if not backends[0].has_int8:
         asked = tuple(step for step in asked if not isinstance(step, Int8))
@@ -113,7 +113,7 @@ def trainable(
         raise OptionError(f"{last.name} leaves no weights to train; train first, and then give it to optimize")
     if not all(isinstance(x, int | float) and 0 <= x < math.inf for x in (balance, jitter)):
         raise OptionError(f"balance and jitter are numbers from 0, not {balance!r} and {jitter!r}")
-    original, signature, graph, context, _ = _trace(model, samples, max_length, lambda stage: None)
+    original, signature, graph, context, _ = _trace(model, samples, max_length, lambda stage: None, tuple(steps))
     context.kinds = output_kinds_of(signature, graph, original, None)
     after = functools.partial(graph_after, graph, context)
     layers = TrainableGraph(after(_settled(tuple(steps), after, context, must_change=True)), None, balance, jitter)
@@ -153,7 +153,13 @@ class _Traced(NamedTuple):
     judging: list[dict[str, torch.Tensor]]
 
 
-def _trace(model: torch.nn.Module, calls: Any, max_length: int | None, progress: Callable[[str], None]) -> _Traced:
+def _trace(
+    model: torch.nn.Module,
+    calls: Any,
+    max_length: int | None,
+    progress: Callable[[str], None],
+    asked: Recipe = (),
+) -> _Traced:
     if max_length is not None and not (isinstance(max_length, int) and max_length >= 2):
         raise OptionError(f"max_length must be a whole number from 2, not {max_length!r}")
     if max_length is not None and isinstance(model, Trainable):
@@ -165,7 +171,9 @@ def _trace(model: torch.nn.Module, calls: Any, max_length: int | None, progress:
     if not (first := list(itertools.islice(rest, _PEEKED))):
         raise InputError("there are no samples; give at least one call to the model")
     original = Original(model, first[0])
-    if isinstance(model, Trainable):
+    if positions := tiling.positions_in(asked, max_length):
+        captured, tile = tiling.capture_tiled(original, [original.tensors(sample) for sample in first], positions)
+    elif isinstance(model, Trainable):
         captured = Captured(model.graph, model.signature)
     else:
         captured = capture(original, [original.tensors(sample) for sample in first], max_length)
@@ -174,11 +182,14 @@ def _trace(model: torch.nn.Module, calls: Any, max_length: int | None, progress:
     progress("rewriting")
     whole = map(original.tensors, first)
     batch = statistics.mean(samples.rows_in(captured.graph, sample) for sample in whole)
-    context = Context(drawn.judging[0], drawn.fitting, batch=batch, unread=drawn.rest)
+    context = Context(drawn.judging[0], drawn.fitting, batch=batch, unread=drawn.rest, judging=drawn.judging)
     if isinstance(model, Trainable):  # it has had the exact rewrites
         context.original, context.real_positions = captured.graph, dict(model.real_positions)
     else:
         context.original = apply_exact(captured.graph, context)
+    if positions:
+        context.original = tiling.within_tiles(context.original, tile)
+        original = tiling.TiledOriginal(original, context.original, captured.signature)
     return _Traced(original, captured.signature, context.original, context, drawn.judging)
 
 

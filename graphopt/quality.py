@@ -79,7 +79,7 @@ class Judge:
         judge.original_seconds, judge._metric = time.perf_counter() - start, metric
         if metric:
             with original.inference():
-                judge._score = original_score(metric, original.model)
+                judge._score = original_score(metric, original.scored)
         return judge
 
     def time(self, model: Model, calls: int = 8) -> float:

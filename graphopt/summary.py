@@ -1,5 +1,6 @@
 """Counts what the passes did to a graph, for the report."""
 
+from graphopt.backends.fusion import base
 from graphopt.budget import Recipe
 from graphopt.ir import Graph, routing
 from graphopt.passes import Int8
@@ -17,9 +18,11 @@ def layer_counts(exact: Graph, final: Graph) -> dict[str, list[int]]:
     linears = [node for node in linears if node not in outliers and node not in routers]
     missed = [node for node in final.find("softmax") if any(user and user.op == "matmul" for user in final.users[node])]
     rounded = [node.args[0] for node in linears if node.args[0].op == "dequantize"]
+    sparse = sum("pattern" in node.attrs for node in attention)
     return {
         "fused attention": [len(attention), len(attention) + len(missed)],
         "packed attention": [sum(node.args[5] is not None for node in attention), len(attention)],
+        "block-sparse attention": [sparse, len(attention) if sparse else 0],
         "feed-forward": [len(exact.find("ffn"))] * 2,
         "int8 linear": [sum(node.args[1].op == "dequantize_weight" for node in linears), len(linears)],
         "at 7 bits": [sum(node.attrs["bits"] == 7 for node in rounded), len(rounded)],
@@ -38,7 +41,8 @@ def left_alone(final: Graph, asked: Recipe, chosen: Recipe) -> list[str]:
             linears = (node for node in final.find("linear") if node not in routers)
             if narrow := [node.origin for node in linears if node.args[1].shape[0] < Int8.NARROWEST]:
                 notes.append(f"{some(narrow)}: kept in float32, as too few outputs to gain from int8")
-    if products := [node.origin for node in final.find("matmul")]:
+    preferences = {base(x) for node in final.find("attention") for x in node.args[6:]}
+    if products := [node.origin for node in final.find("matmul") if node not in preferences]:
         notes.append(f"{some(products)}: a product of two computed tensors, run in float32 and on no tuned kernel")
     return notes
 

@@ -1,6 +1,7 @@
 """Rewrites of the graph. The exact ones always run; the lossy ones are held to the quality budget."""
 
 from graphopt.passes.base import Context, Pass
+from graphopt.passes.bigbird import BigBird
 from graphopt.passes.distillation import Distil
 from graphopt.passes.experts import Experts
 from graphopt.passes.fuse import Fuse
@@ -10,6 +11,7 @@ from graphopt.passes.prune import Prune
 
 __all__ = [
     "LOSSY",
+    "BigBird",
     "Context",
     "Distil",
     "Experts",

@@ -4,14 +4,19 @@ softmax(q k' * scale + bias) v -> attention(q, k, v, bias)
 attention(q, repeat(k), repeat(v)) -> attention(q, k, v, key_heads=fewer)
 """
 
+import itertools
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import sympy
+from torch import Tensor
 
-from graphopt.ir import Graph, Node, Shape, build
+from graphopt.ir import Graph, Node, Shape, build, evaluate
 from graphopt.ir.build import elementwise, expand, is_op, number, reshape, swap
-from graphopt.ir.sizes import is_static, plain, product
+from graphopt.ir.interpreter import bind
+from graphopt.ir.ops import REAL
+from graphopt.ir.sizes import compute, is_static, plain, product
 from graphopt.passes.base import Context, Pass
 from graphopt.passes.masks import blocks, regroup
 
@@ -24,6 +29,26 @@ class Attention(Pass):
             if any(is_op(user, "matmul") for user in graph.users[node]):
                 context.note(f"{node.origin}: not run as attention, as its scores are not a scaled product plus a bias")
         return graph
+
+
+def row_lengths(graph: Graph, samples: Iterable[Mapping[str, Tensor]]) -> list[int]:
+    """For each row of the samples, the most keys that any attention has in it."""
+    nodes, found = graph.find("attention"), []
+    for sample in samples:
+        values, sizes = bind(graph, sample)
+        layouts = evaluate({node.args[5] for node in nodes} - {None}, values, sizes)
+        grids = {node.args[1].shape[:2] for node in nodes if not node.args[5]}
+        streams = [(layout == REAL).sum(1).tolist() for layout in layouts]
+        streams += [[compute(length, sizes)] * compute(batch, sizes) for batch, length in grids]
+        found += map(max, itertools.zip_longest(*streams, fillvalue=0))
+    return found
+
+
+def suits_integers(node: Node) -> bool:
+    """The 8-bit kernel takes many queries at once, and no bias but a key's own."""
+    bias, query_layout = node.args[3:5]
+    is_selection = query_layout and query_layout.attrs["count"] == query_layout.shape[0]
+    return not is_selection and (not bias or build.to_rank(bias.shape, 4)[1:3] == (1, 1))
 
 
 class _Scores(NamedTuple):

@@ -25,6 +25,7 @@ class Context:
     kinds: list[str] = field(default_factory=list)  # of the outputs, as the budget measures them
     batch: float = 1  # the rows in a usual call, before large ones were cut up
     unread: Iterator[dict[str, Tensor]] = field(default_factory=lambda: iter(()))  # the rest of the user's samples
+    judging: Sequence[dict[str, Tensor]] = ()  # for their lengths: a lossy path must be one that they reach
     _done: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, work: Callable[[], Result]) -> Result:

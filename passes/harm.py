@@ -5,13 +5,13 @@ covers every layer. These are estimates that order the tries; the budget is held
 """
 
 import itertools
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from graphopt.ir import Graph, Node, evaluate, run
+from graphopt.ir import Graph, Node, ancestry, evaluate, run
 from graphopt.ir.interpreter import bind
 from graphopt.passes.base import Context
 
@@ -45,25 +45,47 @@ def _weighed_errors(
     graph: Graph, changes: Mapping[Node, Node], sample: Mapping[str, Tensor], random: torch.Generator
 ) -> dict[Node, Tensor]:
     values, sizes = bind(graph, sample)
-    errors, probes = {}, {}
+    errors, known = {}, set(graph.nodes)
+    read = known.intersection(ancestry(changes.values(), lambda node: () if node in known else node.operands))
 
-    def record(node: Node, value: Tensor) -> Tensor | None:
-        values[node] = value.detach()
-        if node not in changes:
+    def record(node: Node, value: Tensor) -> None:
+        if node in read:
+            values[node] = value
+        if node in changes:
+            errors[node] = evaluate([changes[node]], values, sizes)[0] - value
+
+    projections = output_gradients(graph, list(changes), sample, record, random, _PROJECTIONS)
+    return {
+        node: torch.stack([(gradient * errors[node]).sum(-1).square() for gradient in gradients]).sum(0)
+        for node, *gradients in zip(changes, *projections)
+    }
+
+
+def output_gradients(
+    graph: Graph,
+    nodes: Sequence[Node],
+    sample: Mapping[str, Tensor],
+    record: Callable[[Node, Tensor], None],
+    random: torch.Generator,
+    projections: int,
+) -> list[Sequence[Tensor]]:
+    """For each random projection of the outputs, its gradient at each of the nodes. `record` sees every value."""
+    probes: dict[Node, Any] = dict.fromkeys(nodes)
+
+    def probe(node: Node, value: Tensor) -> Tensor | None:
+        record(node, value.detach())
+        if node not in probes:
             return None
-        errors[node] = evaluate([changes[node]], values, sizes)[0] - value.detach()
-        probes[node] = torch.zeros_like(value, requires_grad=True)
+        probes[node] = torch.zeros((), requires_grad=True).expand_as(value)
         return value + probes[node]
 
+    found: list[Sequence[Tensor]] = []
     with torch.enable_grad():
-        outputs = [x[x.abs() < 1e20] for x in run(graph, sample, record) if x.requires_grad]
-        weighed = {node: torch.zeros(error.shape[:-1]) for node, error in errors.items()}
-        for _ in range(_PROJECTIONS if outputs else 0):
+        outputs = [x[x.abs() < 1e20] for x in run(graph, sample, probe) if x.requires_grad]
+        for more in reversed(range(projections if outputs else 0)):
             parts = [x @ torch.randn(x.shape, generator=random) / x.detach().norm().clamp(min=1e-9) for x in outputs]
-            gradients = torch.autograd.grad(parts, list(probes.values()), retain_graph=True, materialize_grads=True)
-            for node, gradient in zip(probes, gradients):
-                weighed[node] += (gradient * errors[node]).sum(-1).square()
-    return weighed
+            found.append(torch.autograd.grad(parts, [*probes.values()], retain_graph=more > 0, materialize_grads=True))
+    return found or [[torch.zeros(x.shape) for x in probes.values()]]
 
 
 def cheapest_cures(harms: Mapping[Node, Harm]) -> Iterator[list[Node]]:

@@ -2,7 +2,7 @@
 
 linear(x, W) -> linear(dequantize(quantize(x, minmax(x))), dequantize_weight(round(W / scale), scale))
 embedding(T, ids) -> embedding(dequantize_weight(round(T / scale), scale), ids)
-attention(q, k, v) -> attention(q, k, v, half)
+attention(q, k, v) -> attention(q, k, v, half, and integer if rows are long)
 """
 
 import dataclasses
@@ -19,6 +19,7 @@ from graphopt.ir import Graph, Node, routing
 from graphopt.ir.build import constant, elementwise, linear, loads_of
 from graphopt.ir.ops import VIEWS
 from graphopt.ir.sizes import product
+from graphopt.passes.attention import row_lengths, suits_integers
 from graphopt.passes.base import Context, Pass
 from graphopt.passes.calibration import Activations, observe
 from graphopt.passes.harm import cheapest_cures, estimate_harm
@@ -27,6 +28,7 @@ from graphopt.passes.smoothing import Smoothing, centring, choose_smoothing
 
 _DEEPEST = 2**16  # more inputs than this could overflow a 32-bit sum
 _SHALLOWEST = 192  # with fewer inputs, seven bits are no faster
+_LONG = 768  # tokens; in shorter rows, 8-bit attention saves too little to be worth its error
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Int8(Pass):
     ranges: str = "token"  # or "fixed": one range for each layer, from the samples
     smoothing: float | None = None  # the share of each channel's spread that moves into the weights; None: chosen
     bits: int | None = None  # 8, or 7, which some processors multiply faster; None: 7 if this one does
+    attention_bits: int | None = None  # 16, or 8, which is faster on long rows; None: 8 if the samples have those
     keep_8_bits: tuple[str, ...] = ()
     keep_float: tuple[str, ...] = ()
 
@@ -50,6 +53,8 @@ class Int8(Pass):
             raise OptionError(f"int8's smoothing is a number from 0 to 1, not {self.smoothing!r}")
         if self.bits not in (None, 7, 8):
             raise OptionError(f"int8's bits are 7 or 8, not {self.bits!r}")
+        if self.attention_bits not in (None, 8, 16):
+            raise OptionError(f"int8's attention_bits are 8 or 16, not {self.attention_bits!r}")
         for option in ("keep_8_bits", "keep_float"):
             names = getattr(self, option)
             object.__setattr__(self, option, (names,) if isinstance(names, str) else tuple(names))
@@ -64,7 +69,9 @@ class Int8(Pass):
         is_safe = self.ranges == "token" and self.smoothing != 0 and len(context.samples) > 0
         has_use = self.bits != 8 and 7 in narrow._bits(graph).values()
         is_wanted = has_use and (self.bits == 7 or (is_safe and context.seven_bits_are_faster()))
-        return narrow if is_wanted else dataclasses.replace(self, bits=8)
+        is_long = max(row_lengths(graph, context.judging), default=0) >= _LONG
+        attention_bits = self.attention_bits or (8 if is_long else 16)
+        return dataclasses.replace(self, bits=7 if is_wanted else 8, attention_bits=attention_bits)
 
     def apply(self, graph: Graph, context: Context) -> Graph:
         return graph.replace(self._changes(graph, context))
@@ -99,13 +106,15 @@ class Int8(Pass):
     def _changes(self, graph: Graph, context: Context) -> dict[Node, Node]:
         def changed(node: Node, bits: int) -> Node:
             if node.op == "attention":
-                return node.but(attrs={**node.attrs, "half": True})
+                is_integer = self.attention_bits == 8 and suits_integers(node)
+                return node.but(attrs={**node.attrs, "half": True} | ({"integer": True} if is_integer else {}))
             if node.op == "embedding":
                 return node.but(args=(_weight(node.args[0], bits, context), node.args[1]))
             return self._linear(node, bits, graph, context)
 
+        options = self.ranges, self.smoothing, self.attention_bits
         return {
-            node: context.once(("int8", self.ranges, self.smoothing, bits, node), partial(changed, node, bits))
+            node: context.once(("int8", *options, bits, node), partial(changed, node, bits))
             for node, bits in self._bits(graph).items()
         }
 

@@ -71,6 +71,12 @@ class _Stream:
 
     def _visit(self, node: Node) -> None:
         is_cheap = all(x in self.dense for x in node.operands)
+        if "pattern" in node.attrs and all(parts := [*map(self._rows, node.args[:3])]):
+            # Its blocks count positions, so it stays on the grid, where its bias hides the padding.
+            grids = [build.unpack(x, self.layout, 0.0) for x in parts if x]
+            result = node.but(args=(*grids, node.args[3] and self._leave(node.args[3], node), None, None))
+            self.packed[node] = Tokens(build.pack(result, self.layout), (node.shape[1] * node.shape[2], node.shape[2]))
+            return
         if node.op == "attention" and (attention := self._attention(node)):
             if attention.args[4] is not self.layout:
                 self.dense[node] = attention

@@ -11,6 +11,7 @@ from graphopt.ir.interpreter import bind
 from graphopt.passes.absorb import Absorb
 from graphopt.passes.attention import Attention
 from graphopt.passes.base import Context, Pass
+from graphopt.passes.bigbird import BigBird
 from graphopt.passes.distillation import Distil
 from graphopt.passes.experts import Experts
 from graphopt.passes.feed_forward import FeedForward
@@ -31,6 +32,7 @@ _EXACT = (*_RECOGNISE, *_SKIP_WORK, Absorb(), FeedForward(), MergeProjections(),
 LOSSY: dict[str, type[Pass]] = {
     "experts": Experts,
     "prune": Prune,
+    "bigbird": BigBird,
     "distil": Distil,
     "int8": Int8,
 }

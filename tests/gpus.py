@@ -62,9 +62,9 @@ def named(calls):
 class Built:
     """A graph's kernels, with no check and no tuning between them and the test."""
 
-    def __init__(self, graph, capability, fitting=None, change=lambda lowered: lowered):
+    def __init__(self, graph, capability, fitting=None):
         self.graph, self.lowering, constants = graph, CudaLowering(graph, fitting), Constants()
-        self.lowered = change(self.lowering.lowered())
+        self.lowered = self.lowering.lowered()
         self.program, self.modules = compile_program(
             Toolkit.for_architecture(f"sm_{capability}"), self.lowered, constants
         )

@@ -1,6 +1,5 @@
 """Every variant of the GPU's kernels against the interpreter, at awkward sizes."""
 
-import dataclasses
 import functools
 import re
 import subprocess
@@ -12,14 +11,14 @@ import torch
 import tvm
 from gpus import AMPERE, HOPPER, REAL, Built, capability_of, machine_code, merged, named, needs_compilers, using
 from helpers import Function, tensors_of
+from patterns import sparse_graph, sparse_inputs
 from test_kernels import BATCH, attention_graph, linear_graph
 from test_long_tail import CASES, noise
 
 import graphopt
 from graphopt.backends.cuda.shared import DESCRIPTOR_TOP
-from graphopt.backends.cuda.specs import CudaAttention, CudaMatmul
+from graphopt.backends.cuda.specs import CudaMatmul
 from graphopt.backends.cuda.stand_in import Rounded
-from graphopt.backends.steps import Read
 from graphopt.ir import Graph, Node, build, run
 from graphopt.runtime.cuda.driver import DriverError
 
@@ -100,23 +99,11 @@ ATTENTIONS = [  # heads, key heads, depth, value depth, bias; and the options
     ((3, 3, 10, 7, False), {"half": True, "right": 0}),
     ((2, 2, 33, 20, True), {"left": 0}),
 ]
-LISTS = [[0, 2], [1], [2, 0, 1]]  # for each block of 64 queries
-
-
-def with_block_lists(lowered):
-    """For the last attention."""
-    step = [step for step in lowered.steps if isinstance(step.kernel, CudaAttention)][-1]
-    tables = [0, 2, 3, 6], [block for blocks in LISTS for block in blocks]
-    reads = [Read(build.constant(torch.tensor(table, dtype=torch.int32))) for table in tables]
-    kernel = dataclasses.replace(step.kernel, block=64)
-    listed = dataclasses.replace(step, kernel=kernel, reads=step.reads + reads, sizes=[*step.sizes, len(LISTS)])
-    return dataclasses.replace(lowered, steps=[listed if other is step else other for other in lowered.steps])
 
 
 @functools.cache
 def attentions(capability):
-    cases = [*ATTENTIONS, ((1, 1, 64, 64, False), {"half": True})]
-    graphs, widths = zip(*(attention_graph(*shape, **options) for shape, options in cases))
+    graphs, widths = zip(*(attention_graph(*shape, **options) for shape, options in ATTENTIONS))
     graph = merged(graphs)
     fitting = {node for node in graph.nodes if node.shape[-1] != 10}  # so that the third is in bfloat16
 
@@ -125,11 +112,11 @@ def attentions(capability):
         calls = [
             {name: (torch.randn(*real.shape, n) * 1.5).bfloat16().float() for name, n in own.items()} for own in widths
         ]
-        biases = [torch.randn(1, shape[0], real.shape[1], real.shape[1]) for shape, _ in cases]
+        biases = [torch.randn(1, shape[0], real.shape[1], real.shape[1]) for shape, _ in ATTENTIONS]
         biases[1][..., :3], biases[1][..., 3] = torch.finfo(torch.float32).min, -torch.inf
         return named([{**call, "real": real, "bias": bias} for call, bias in zip(calls, biases)])
 
-    return Built(graph, capability, fitting, with_block_lists), inputs
+    return Built(graph, capability, fitting), inputs
 
 
 @on_every_gpu
@@ -139,18 +126,25 @@ def test_attention(gpu):
     real[3] = torch.rand(length, generator=torch.Generator().manual_seed(0)) < 0.7
     x = inputs(real)
     with using(gpu):
-        *results, listed = built.run_every_variant(x)
+        results = built.run_every_variant(x)
     for found, wanted, error in zip(results, run(built.graph, x), (2e-3, 2e-3, 2e-2, 2e-5)):
         torch.testing.assert_close(found, wanted, atol=error, rtol=0)
-    seen = torch.tensor([[block in blocks for block in range(3)] for blocks in LISTS])
-    for row in (0, 1, 3):
-        blocks, parts = (
-            torch.arange(int(real[row].sum())) // 64,
-            (x[f"{name}4"][row, real[row]][None] for name in "qkv"),
-        )
-        wanted = torch.nn.functional.scaled_dot_product_attention(*parts, seen[blocks][:, blocks])[0]
-        torch.testing.assert_close(listed[row, real[row]], wanted, atol=2e-3, rtol=0)
     assert gpu == REAL or emulator.count("conflicts") == 0
+
+
+@functools.cache
+def sparse_attentions(capability):
+    graphs = [sparse_graph("bigbird"), sparse_graph("causal", half=True), sparse_graph("checkpoint", half=True)]
+    return Built(graph := merged(graphs), capability, set(graph.nodes)), named([sparse_inputs(x, 203) for x in graphs])
+
+
+@pytest.mark.parametrize("gpu", [HOPPER, REAL])
+def test_block_sparse_attention(gpu):
+    built, inputs = sparse_attentions(capability_of(gpu))
+    with using(gpu):
+        results = built.run_every_variant(inputs)
+    for found, wanted, error in zip(results, run(built.graph, inputs), (2e-5, 3e-3, 3e-3)):
+        torch.testing.assert_close(found, wanted, atol=error, rtol=0)
 
 
 @pytest.mark.parametrize("gpu", [HOPPER, REAL])
@@ -197,7 +191,7 @@ def test_products_are_on_tensor_cores_and_nothing_spills(capability):
         torch.bfloat16: r"HG?MMA\S*BF16",
         torch.float32: r"HMMA\S*TF32",
     }
-    for built in (matmuls(capability)[0], attentions(capability)[0]):
+    for built in (matmuls(capability)[0], attentions(capability)[0], *sparse_attentions(90)[:1] * (capability == 90)):
         code = machine_code(built.modules)
         assert not [name for name, text in code.items() if re.search(r"\b(STL|LDL)\b", text)]
         for kernel in {step.kernel for step in built.lowered.steps if hasattr(step.kernel, "operands")}:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from graphopt.backends.cpu.attention_keys import with_key_blocks
 from graphopt.backends.cpu.isa import ISAS, Tile
 from graphopt.backends.cpu.library import build_library, compile_module
 from graphopt.backends.cpu.product import Product
@@ -40,7 +41,7 @@ def isa(request):
 
 
 def native(graph, isa, inputs, tile=None, threads=2):
-    lowered, constants = lower(graph), Constants()
+    lowered, constants = with_key_blocks(lower(graph)), Constants()
     program, kernels = plan(lowered, constants), {step.kernel.name: step.kernel for step in lowered.steps}
     library = open_library(build_library(isa, kernels, dict.fromkeys(kernels, tile or isa.tiles[0])))
     engine = Engine(program, library, Weights.for_program(program, constants.arrays()), threads)

@@ -40,7 +40,9 @@ _QUERIES, _KEYS = 384, 256  # in a piece of work, and in a block
 _LOWEST = float(np.finfo(np.float32).min)
 
 
-class AttentionKernel:
+class TokenTables:
+    """The operands that every attention kernel starts with, and the keys of the row that it is at."""
+
     def __init__(self, spec: Attention, run: Call) -> None:
         self.spec, self.run, self.tile = spec, run, run.isa.attention_tile
         self.query, self.key, self.value = (run.pointer(x.dtype) for x in (spec.query, spec.key, spec.value))
@@ -48,6 +50,35 @@ class AttentionKernel:
             run.pointer(torch.int32) for _ in range(4)
         )
         self.bias = run.pointer(torch.float32) if spec.has_bias else None
+        self.is_banded = spec.left is not None or spec.right is not None
+
+    def _open_row(self, row: Expr, skipped: Expr, height: int) -> Expr:
+        """How many of the `height` queries after the first `skipped` the row has."""
+        self.row, self.first_query = row, let(cast(self.query_spans[3 * row], "int64") + skipped)
+        self.first_key, self.key_count = (let(cast(self.key_spans[3 * row + n], "int64")) for n in (0, 1))
+        return let(least(cast(self.query_spans[3 * row + 2], "int64") - skipped, height))
+
+    def _key_position(self, key: Expr) -> Expr:
+        return cast(self.key_places[2 * (self.first_key + key) + 1], "int64")
+
+    def _run_seen(self, token: Expr) -> tuple[Expr, Expr]:
+        left, right, position = self.spec.left, self.spec.right, let(cast(self.query_places[2 * token + 1], "int64"))
+        first = 0 if left is None else self._keys_before(position - left)
+        return first, self.key_count if right is None else self._keys_before(position + right + 1)
+
+    def _keys_before(self, position: Expr) -> Expr:
+        """The guess is right unless the mask has holes."""
+        count = Variable(0)
+        with when(self.key_count > 0):
+            count.value = least(most(position - self._key_position(0), 0), self.key_count)
+            with repeat_while((count.value > 0) & (self._key_position(most(count.value - 1, 0)) >= position)):
+                count.value -= 1
+        return count.value
+
+
+class AttentionKernel(TokenTables):
+    def __init__(self, spec: Attention, run: Call) -> None:
+        super().__init__(spec, run)
         self.output = run.pointer(spec.dtype)
         self.longest = run.size()
         self.bias_strides = [run.size() for _ in range(4 * spec.has_bias)]
@@ -64,18 +95,14 @@ class AttentionKernel:
         self.sums = run.scratch(torch.float32, _QUERIES * self.sum_stride)
         self.tops, self.totals = run.scratch(torch.float32, _QUERIES), run.scratch(torch.float32, _QUERIES * PANEL)
         self.firsts, self.ends = (run.scratch(torch.int64, _QUERIES) for _ in range(2))
-        self.is_banded = spec.left is not None or spec.right is not None
 
     def emit(self) -> None:
         spec, run = self.spec, self.run
         chunks = let(divide_up(self.longest, _QUERIES))
         for unit in loop(*share(0, run.stop * chunks * spec.heads, run.part, run.parts)):
             self.head, piece = let(unit % spec.heads), let(divide(unit, spec.heads))
-            self.row = let(divide(piece, chunks))
-            skipped = let((piece - self.row * chunks) * _QUERIES)
-            self.first_query = let(cast(self.query_spans[3 * self.row], "int64") + skipped)
-            self.first_key, self.key_count = (let(cast(self.key_spans[3 * self.row + n], "int64")) for n in (0, 1))
-            count = let(least(cast(self.query_spans[3 * self.row + 2], "int64") - skipped, _QUERIES))
+            row = let(divide(piece, chunks))
+            count = self._open_row(row, let((piece - row * chunks) * _QUERIES), _QUERIES)
             with when(count > 0):
                 self._attend(count)
 
@@ -96,11 +123,8 @@ class AttentionKernel:
             total = fold(lambda x, y: x + y, self.totals.load(query * PANEL, PANEL))
             scale = let(select(equal(total, 0.0), real(0.0), 1.0 / total))
             at = let(((self.first_query + query) * self.spec.heads + self.head) * self.spec.value_depth)
-            for start, lanes in _runs(self.spec.value_depth, PANEL):
+            for start, lanes in runs(self.spec.value_depth, PANEL):
                 self.run.store(self.output, at + start, self.sums.load(query * self.sum_stride + start, lanes) * scale)
-
-    def _key_position(self, key: Expr) -> Expr:
-        return cast(self.key_places[2 * (self.first_key + key) + 1], "int64")
 
     def _start(self, query: Expr, token: Expr) -> None:
         spec = self.spec
@@ -115,18 +139,7 @@ class AttentionKernel:
             self.sums[query * self.sum_stride + panel * PANEL] = real(0.0, PANEL)
         self.tops[query], self.totals[query * PANEL] = real(_LOWEST), real(0.0, PANEL)
         if self.is_banded:
-            position = let(cast(self.query_places[2 * token + 1], "int64"))
-            self.firsts[query] = 0 if spec.left is None else self._keys_before(position - spec.left)
-            self.ends[query] = self.key_count if spec.right is None else self._keys_before(position + spec.right + 1)
-
-    def _keys_before(self, position: Expr) -> Expr:
-        """The guess is right unless the mask has holes."""
-        count = Variable(0)
-        with when(self.key_count > 0):
-            count.value = least(most(position - self._key_position(0), 0), self.key_count)
-            with repeat_while((count.value > 0) & (self._key_position(most(count.value - 1, 0)) >= position)):
-                count.value -= 1
-        return count.value
+            self.firsts[query], self.ends[query] = self._run_seen(token)
 
     def _keys_seen(self, start: Expr, stop: Expr) -> tuple[Expr, Expr]:
         if not self.is_banded:
@@ -159,14 +172,14 @@ class AttentionKernel:
         values = self.value + ((self.first_key + self.base) * spec.value.stride + head * spec.value_depth)
         for panel in loop(divide(low, PANEL), divide_up(high, PANEL)):
             rows = [keys + least(panel * PANEL + n, high - 1) * spec.key.stride for n in range(PANEL)]
-            for word, count in _runs(self.words, PANEL):
-                for n, column in enumerate(_transpose([self._words(row, word) for row in rows])[:count]):
+            for word, count in runs(self.words, PANEL):
+                for n, column in enumerate(transpose([self._words(row, word) for row in rows])[:count]):
                     self.keys[(panel * self.words + word + n) * PANEL] = column
         for step in loop(divide(low, PANEL) * (PANEL // self.per_word), divide_up(high, self.per_word)):
             rows = [
                 values + least(step * self.per_word + n, high - 1) * spec.value.stride for n in range(self.per_word)
             ]
-            for start, count in _runs(spec.value_depth, PANEL):
+            for start, count in runs(spec.value_depth, PANEL):
                 if self.is_half:
                     even, odd = (cast(self._halves(row, start, count, PANEL), "uint32") for row in rows)
                     words = bits(even | (odd << 16), "float32")
@@ -266,11 +279,11 @@ class AttentionKernel:
         self.totals[query * PANEL] = total.value
 
 
-def _runs(size: int, most: int) -> Iterator[tuple[int, int]]:
+def runs(size: int, most: int) -> Iterator[tuple[int, int]]:
     return ((start, min(most, size - start)) for start in range(0, size, most))
 
 
-def _transpose(rows: list[Expr]) -> list[Expr]:
+def transpose(rows: list[Expr]) -> list[Expr]:
     """Of 16 vectors of 16 lanes, by interleaving four times."""
     halves = [[start + n // 2 + n % 2 * PANEL for n in range(PANEL)] for start in (0, PANEL // 2)]
     rows = [let(row) for row in rows]

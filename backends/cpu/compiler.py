@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from graphopt.backends.base import Backend, Job
+from graphopt.backends.cpu.attention_keys import with_key_blocks
 from graphopt.backends.cpu.isa import ISAS, Isa, Tile
 from graphopt.backends.cpu.library import build_library
 from graphopt.backends.cpu.tuning import fastest_tiles
@@ -27,7 +28,7 @@ class CpuBackend(Backend):
         return bool(isa.paired_tiles) and fastest_tiles(isa, [typical])[typical.name].paired
 
     def build(self, job: Job) -> Runner:
-        lowered, host = lower(job.graph), host_isa()
+        lowered, host = with_key_blocks(lower(job.graph)), host_isa()
         kernels = {step.kernel.name: step.kernel for step in lowered.steps}
         tiles = fastest_tiles(host, [spec for spec in kernels.values() if isinstance(spec, Matmul)])
         libraries = {

@@ -14,6 +14,8 @@ import tvm
 
 from graphopt.backends import cache
 from graphopt.backends.cpu.attention import AttentionKernel
+from graphopt.backends.cpu.attention_blocks import BlockAttentionKernel
+from graphopt.backends.cpu.attention_keys import BlockAttention, KeyBlocks, KeyBlocksKernel
 from graphopt.backends.cpu.call import Call, kernel
 from graphopt.backends.cpu.driver import driver_functions
 from graphopt.backends.cpu.isa import Isa, Tile
@@ -49,6 +51,10 @@ def kernel_functions(isa: Isa, spec: Kernel, tile: Tile) -> list[Function]:
         match spec:
             case Matmul():
                 MatmulKernel(spec, tile, run).emit()
+            case KeyBlocks():
+                KeyBlocksKernel(spec, run).emit()
+            case BlockAttention():
+                BlockAttentionKernel(spec, run).emit()
             case Attention():
                 AttentionKernel(spec, run).emit()
             case Rows():

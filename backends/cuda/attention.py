@@ -27,7 +27,7 @@ from graphopt.backends.cuda.script import (
 from graphopt.backends.cuda.shared import SWIZZLE_SPAN, SharedTile, Source
 from graphopt.backends.cuda.sight import Sight
 from graphopt.backends.cuda.specs import AttentionTile, CudaAttention
-from graphopt.backends.script import Expr, divide_up, equal, least, let, most, real, select, when
+from graphopt.backends.script import Expr, Variable, divide_up, equal, least, let, most, real, select, when
 
 _QUAD = (1, 2)  # lanes this far apart hold the same rows
 
@@ -39,7 +39,7 @@ class AttentionKernel:
         launch.begin(WARP * tile.warps, resident=16 // tile.warps if is_light else 1)
         self.query, self.key, self.value = (launch.memory(x.dtype) for x in (spec.query, spec.key, spec.value))
         self.sight, self.output, self.longest = Sight(spec, tile, launch), launch.memory(spec.dtype), launch.size()
-        self.sight.take_sizes()
+        self.sight.take_sizes(launch.sizes[self.longest])
         size, depth = spec.operands.itemsize, spec.head_bytes
         self.queries, self.keys, self.values = (
             SharedTile(launch.shared(copies * SharedTile.size(rows, width), SWIZZLE_SPAN), rows, width)
@@ -57,16 +57,18 @@ class AttentionKernel:
 
     def emit(self) -> None:
         spec, tile, launch = self.spec, self.tile, self.launch
-        parts, tiles = (
-            divide_up(spec.value_depth, tile.values),
-            let(divide_up(small(launch.sizes[self.longest]), tile.queries)),
-        )
-        for unit in launch.units(ROWS * pieces(self.longest, tile.queries) * (spec.heads * parts)):
+        block = spec.block or tile.queries  # no tile of queries lies across two of a pattern's blocks
+        parts, in_block = divide_up(spec.value_depth, tile.values), divide_up(block, tile.queries)
+        tiles = let(divide_up(small(launch.sizes[self.longest]), block) * in_block)
+        for unit in launch.units(ROWS * pieces(self.longest, block) * (in_block * spec.heads * parts)):
             unit, number = split(unit, tiles)  # a head's tiles run together, and share its keys in the cache
             unit, part = split(unit, parts)
             row, self.head = split(unit, spec.heads)
             self.first_value = let(part * tile.values)
-            self.first_query, self.count = self.sight.open_row(row, let((tiles - 1 - number) * tile.queries))
+            own, within = split(tiles - 1 - number, in_block)
+            self.first_query, self.count = self.sight.open_row(row, let(own * block + within * tile.queries))
+            if block % tile.queries:
+                self.count = let(least(self.count, block - within * tile.queries))
             with when(self.count > 0):
                 self._attend()
                 launch.sync()
@@ -75,10 +77,12 @@ class AttentionKernel:
         spec, tile = self.spec, self.tile
         tokens = [let(self.first_query + least(row, self.count - 1)) for row in self.rows]
         blocks, first_key = self.sight.look(tokens, self.head)
+        following = Variable(small(0))
         with when(blocks > 0):
             memory = self.query.row(self.first_query, spec.query.stride) + self.head * spec.depth
             self._fill(self.queries, Source(memory, spec.query.stride, self.count, spec.depth, spec.alignments[0]))
-            self._load(small(0), first_key(small(0)))
+            following.value = first_key(small(0))
+            self._load(small(0), let(following.value))
         self.sums = Sums(spec.operands, self.down, tile.values // 8)
         self.tops, self.totals = (Registers("float32", len(self.rows), fill) for fill in (-math.inf, 0.0))
         for number in strided(0, blocks):
@@ -86,9 +90,10 @@ class AttentionKernel:
             if tile.by_group:
                 ptx("fence.proxy.async.shared::cta")
             self.launch.sync()
+            base = let(following.value)
             with when(number + 1 < blocks):
-                self._load(number + 1, first_key(number + 1))
-            base = first_key(number)
+                following.value = first_key(number + 1)
+                self._load(number + 1, let(following.value))
             if tile.by_group:
                 has_work = ((self.launch.warp >> 2) * 64 < self.count) & (base < self.sight.key_count)
             else:
@@ -143,6 +148,7 @@ class AttentionKernel:
         elif self.is_scaled:
             for place in range(scores.count):
                 scores[place] *= float(self.spec.scale)
+        self.sight.repeat_first(scores, base, 1.0 if self.is_scaled else self.spec.scale)
         self.sight.mask(scores, base)
         for row in range(len(self.rows)):
             places, old = scores.places(row), let(self.tops[row])

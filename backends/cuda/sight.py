@@ -1,20 +1,19 @@
-"""Which keys the queries of a tile see: padding, bands, block lists and the bias."""
+"""Which keys the queries of a tile see: padding, bands, a pattern of blocks, and the bias."""
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
 from graphopt.backends.cuda.launch import Launch
 from graphopt.backends.cuda.products import Sums
-from graphopt.backends.cuda.script import Memory, across_lanes, fma, small, split
+from graphopt.backends.cuda.script import WARP, Memory, across_lanes, fma, small, split, strided
 from graphopt.backends.cuda.specs import AttentionTile, CudaAttention
 from graphopt.backends.script import (
     Expr,
     Variable,
     divide_up,
-    integer,
     least,
     let,
     most,
@@ -23,6 +22,8 @@ from graphopt.backends.script import (
     select,
     when,
 )
+from graphopt.backends.walk import Walk
+from graphopt.ir.blocks import Pattern
 
 _ROWS_OF_A_WARP = (4, 8, 16)  # lanes this far apart hold different rows
 
@@ -36,12 +37,14 @@ class Sight:
             launch.memory(torch.int32) for _ in range(4)
         )
         self.bias = launch.memory(torch.float32) if spec.has_bias else None
-        self.lists = [launch.memory(torch.int32) for _ in range(2 if spec.block else 0)]
+        self.pattern = Pattern(*spec.pattern) if spec.pattern else None
+        self.preference = launch.memory(torch.float32) if self.pattern and any(self.pattern.extras) else None
         self.is_banded = spec.left is not None or spec.right is not None
 
-    def take_sizes(self) -> None:
+    def take_sizes(self, longest: Expr) -> None:
         """Those that follow the most queries in a row."""
-        sizes = [self.launch.size() for _ in range(4 * self.spec.has_bias + bool(self.spec.block))]
+        self._longest = longest
+        sizes = [self.launch.size() for _ in range(4 * self.spec.has_bias + bool(self.preference))]
         self._sizes = [self.launch.sizes[size] for size in sizes]
 
     def open_row(self, row: Expr, skipped: Expr) -> tuple[Expr, Expr]:
@@ -51,7 +54,7 @@ class Sight:
         return let(self.query_spans[3 * row] + skipped), let(self.query_spans[3 * row + 2] - skipped)
 
     def look(self, tokens: list[Expr], head: Expr) -> tuple[Expr, Callable[[Expr], Expr]]:
-        """From this lane's queries. Gives how many blocks of keys to visit, and the first key of each."""
+        """From this lane's queries. Gives how many blocks of keys to visit, and the first key of each, in turn."""
         spec, keys = self.spec, self.tile.keys
         positions = [let(self.query_places[2 * token + 1]) for token in tokens if self.is_banded or self.bias]
         if self.bias:
@@ -68,21 +71,31 @@ class Sight:
                 (_over_warp(low, firsts), _over_warp(high, ends)) for low, high in ((least, most), (most, least))
             )
             first, end = self.launch.across_block((least, self._some[0]), (most, self._some[1]))
-        if spec.block:
-            return self._listed(spec.block)
+        if self.pattern:
+            return self._walked(self.pattern, head)
         start = split(first, keys)[0]
         return let(divide_up(end, keys) - start), lambda number: let((start + number) * keys)
 
-    def _listed(self, block: int) -> tuple[Expr, Callable[[Expr], Expr]]:
-        (starts, lists), parts, own = self.lists, block // self.tile.keys, split(self._skipped, block)[0]
-        self.launch.report_fault(own >= self._sizes[-1])
-        start, end = (let(starts[least(integer(own + n), self._sizes[-1])]) for n in (0, 1))
+    def _walked(self, pattern: Pattern, head: Expr) -> tuple[Expr, Callable[[Expr], Expr]]:
+        """Each warp finds the same extras, its lanes sharing the search."""
+        parts, block = divide_up(pattern.block, self.tile.keys), Variable(small(0))
+        self._walk = walk = Walk(
+            pattern, self.spec.right == 0, split(self._skipped, pattern.block)[0], self.key_count, head
+        )
+        if own := self.preference:
+            side = let(divide_up(self._longest, pattern.block))
+            own = (own + self._sizes[-1] * self._row).row(head * small(side) + walk.own, side)
+
+        def own_share(start: Expr, stop: Expr) -> Iterator[Expr]:
+            return strided(let(start + self.launch.lane), stop, WARP)
 
         def first_key(number: Expr) -> Expr:
             entry, part = split(number, parts)
-            return let(lists[start + entry] * block + part * self.tile.keys)
+            with when(part < 1):
+                block.value = walk.step(entry, own.__getitem__ if own else None, own_share, across_lanes)
+            return let(block.value * pattern.block + part * self.tile.keys)
 
-        return let((end - start) * parts), first_key
+        return let(walk.count * parts), first_key
 
     def _key_position(self, key: Expr) -> Expr:
         return self.key_places[2 * (self.first_key + key) + 1]
@@ -115,10 +128,21 @@ class Sight:
                 place = scores.place(row, column)
                 scores[place] = fma(scores[place], float(self.spec.scale), bias[offset])
 
+    def repeat_first(self, scores: Sums, base: Expr, unit: float) -> None:
+        """`unit` is what a score is yet to be multiplied by."""
+        if self.pattern and self.pattern.first_weight != 1:
+            with when((base < self.pattern.block) & ~self._walk.is_global):
+                for place in range(scores.count):
+                    scores[place] += math.log(self.pattern.first_weight) / unit
+
     def mask(self, scores: Sums, base: Expr) -> None:
-        with when((base < self._all[0]) | (base + self.tile.keys > self._all[1])):
+        ends, whole = self._ends, self._all[1]
+        if (block := self.spec.block) and block % self.tile.keys:  # the tile may reach into the next block
+            stop = let((split(base, block)[0] + 1) * block)
+            ends, whole = [least(end, stop) for end in ends], least(whole, stop)
+        with when((base < self._all[0]) | (base + self.tile.keys > whole)):
             first = let(base + 2 * (self.launch.lane & 3))
-            for row, end in enumerate(self._ends):
+            for row, end in enumerate(ends):
                 low, high = let(self._firsts[row] - first) if self._firsts else None, let(end - first)
                 for column, place in enumerate(scores.places(row)):
                     is_seen = high > _key_of(column)

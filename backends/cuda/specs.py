@@ -44,14 +44,12 @@ class CudaMatmul(Matmul):
 
 @dataclass(frozen=True, kw_only=True)
 class CudaAttention(Attention):
-    """With a `block`, it reads two more tables after the bias, and its last size is how many lists they hold.
-
-    The queries of a row's block b then see only the blocks of keys `lists[starts[b] : starts[b + 1]]`.
-    """
-
     operands: torch.dtype
     alignments: tuple[int, ...]  # of a head's query, key and value, in elements
-    block: int | None = None  # tokens; a multiple of 64
+
+    @property
+    def block(self) -> int | None:
+        return self.pattern[0] if self.pattern else None
 
     @property
     def head_bytes(self) -> int:
@@ -178,4 +176,4 @@ def _attention_tiles(spec: CudaAttention, is_hopper: bool) -> list[AttentionTile
             found.append(AttentionTile(32, 2, keys, values))
         if keys == 64 and 32 <= spec.depth <= 64 and values <= 64 and not spec.has_bias:  # else registers run out
             found.append(AttentionTile(128, 4, keys, values))
-    return [tile for tile in found if not spec.block or spec.block % tile.queries == 0]
+    return [tile for tile in found if tile is found[0] or tile.queries <= (spec.block or tile.queries)]

@@ -28,7 +28,9 @@ class Rounded:
             if node in operands:
                 count = 3 if node.op == "attention" else 2
                 args = (*(_through(x, operands[node]) for x in twin.args[:count]), *twin.args[count:])
-                twin = twin.but(args=args, attrs={name: x for name, x in twin.attrs.items() if name != "half"})
+                twin = twin.but(
+                    args=args, attrs={name: x for name, x in twin.attrs.items() if name not in ("half", "integer")}
+                )
             twins[node] = _through(twin, stored.get(node))
         self._graph, self._own = graph.with_outputs(twins[x] for x in graph.outputs), {y: x for x, y in twins.items()}
 

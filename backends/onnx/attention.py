@@ -17,7 +17,7 @@ from graphopt.ir.sizes import floordiv
 
 _BLOCK = 64
 # Not the lowest number: a score must still fit beside it, and ONNX Runtime reads that one as minus infinity.
-_BLOCKED = {torch.float32: -1e38, torch.float16: -3e4}
+BLOCKED = {torch.float32: -1e38, torch.float16: -3e4}
 
 
 class Columns(NamedTuple):
@@ -40,7 +40,7 @@ class Columns(NamedTuple):
 
 def streams(s: Scope, node: Node, b: Builder) -> list[Tokens]:
     """Of the queries and of the keys."""
-    pairs = zip(node.args, node.args[4:])
+    pairs = zip(node.args, node.args[4:6])
     return [s.layouts[layout].within(b) if layout else Tokens(b, *x.shape[:2]) for x, layout in pairs]
 
 
@@ -144,7 +144,7 @@ class GridAttention:
         """A query that sees no key gives zero, where a softmax would give NaN."""
         b = self.b
         sees = b.Greater(b.ReduceMax(mask, [3]), b.number(-math.inf))
-        mask = b.Max(b.Where(sees, mask, b.number(0)), b.number(_BLOCKED[self.dtype]))
+        mask = b.Max(b.Where(sees, mask, b.number(0)), b.number(BLOCKED[self.dtype]))
         mask = mask if self.dtype == torch.float32 else b.cast(mask, self.dtype)
         y = self._fused(query, key, value, b.Expand(mask, [1, 1, queries, keys]))
         if self.sees_itself and not self.bias:

@@ -111,6 +111,12 @@ class Builder:
         """`sizes` is a list, or a vector of `count`."""
         return self.outputs(count or len(sizes), "Split", x, sizes, axis=axis)
 
+    def top_k(self, x: Value, count: Any) -> Value:
+        """The places of the largest along the last axis; ties go to the earlier."""
+        results = [ir.Value(name=self.name()) for _ in range(2)]
+        self.nodes.append(ir.node("TopK", [x, self.vector([count])], outputs=results, name=f"TopK{self.name()}"))
+        return results[1]
+
     def narrow(self, x: Value, axis: int, start: Any, end: Any) -> Value:
         return self.Slice(x, [start], [end], [axis])
 

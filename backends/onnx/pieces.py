@@ -21,9 +21,9 @@ _QUERIES, _QUERIES_IN_A_BAND = 512, 128
 _SHORT = 48
 
 
-def cpu_attention(s: Scope, node: Node) -> Value:
+def cpu_attention(s: Scope, node: Node, b: Builder) -> Value:
     """Short rows are quicker on the grid, padding and all, and so is a bias, which is laid out by position."""
-    b, (queries, keys) = s.b, streams(s, node, s.b)
+    queries, keys = streams(s, node, b)
     if node.args[3]:
         return GridAttention(s, node, b).emit()
     if not GridAttention(s, node, b).is_flush:

@@ -10,7 +10,8 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 import graphopt
 from graphopt.backends.onnx import elementwise, experts, layers, movement
 from graphopt.backends.onnx.attention import GridAttention
-from graphopt.backends.onnx.builder import MICROSOFT, Value, initializer, typed
+from graphopt.backends.onnx.blocks import block_attention
+from graphopt.backends.onnx.builder import MICROSOFT, Builder, Value, initializer, typed
 from graphopt.backends.onnx.convolutions import convolutional
 from graphopt.backends.onnx.foreign import inline
 from graphopt.backends.onnx.form import Form
@@ -28,7 +29,10 @@ _READ_BY_THEIR_LINEAR = ("minmax", "quantize", "dequantize")
 
 
 def _attention(s: Scope, node: Node) -> Value:
-    return cpu_attention(s, node) if s.form.is_for_onnxruntime_cpu else GridAttention(s, node, s.b).emit()
+    def dense(b: Builder) -> Value:
+        return cpu_attention(s, node, b) if s.form.is_for_onnxruntime_cpu else GridAttention(s, node, b).emit()
+
+    return block_attention(s, node, dense) if "pattern" in node.attrs else dense(s.b)
 
 
 RULES: dict[str, Rule] = {

@@ -1,6 +1,7 @@
 """What each op means, in plain torch. An op that is not defined here is the ATen op of that name."""
 
 import functools
+import itertools
 import json
 import math
 from collections.abc import Callable, Sequence
@@ -10,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from graphopt.ir import blocks
 
 DEFINITIONS: dict[str, Callable[..., Tensor]] = {}
 
@@ -38,6 +41,7 @@ MATMULS = frozenset({"matmul", "linear", "ffn", "experts", "attention"})
 # A token layout gives each position of a [batch, length] grid a role. A query-only token is padding that the model
 # reads on purpose (position 0 of a left-padded row): it is computed, but no token attends to it.
 PADDING, REAL, QUERY_ONLY = 0, 1, 2
+_RUN = 256  # queries
 
 
 def definition(op: str) -> Callable[..., Tensor]:
@@ -147,36 +151,68 @@ def attention(
     bias: Tensor | None,
     query_layout: Tensor | None,
     key_layout: Tensor | None,
+    preference: Tensor | None = None,
+    *,
     heads: int,
     key_heads: int,
     scale: float,
     left: int | None = None,
     right: int | None = None,
     half: bool = False,
+    integer: bool = False,
+    pattern: Sequence[Any] | None = None,
 ) -> Tensor:
     """Tensors are [batch, length, heads * size], or [tokens, heads * size] where they have a layout.
 
     A query sees the real keys from `left` positions before it to `right` after it. `bias` broadcasts to
-    [batch, heads, queries, keys]. A query that sees no key gives zero. `half` allows products in bfloat16.
+    [batch, heads, queries, keys]. A query that sees no key gives zero. `half` allows products in bfloat16, and
+    `integer` in 8 bits.
+
+    With a `blocks.Pattern`, queries and keys are the same tokens, the only band is the causal one, and a bias is
+    [batch, 1, 1, keys], with no layouts. `preference` is [batch or 1, heads, blocks, blocks].
     """
     count = len(query)
+    if pattern:
+        roles = torch.full(query.shape[:2], REAL) if key_layout is None else key_layout
+        order = roles.where(roles != PADDING, QUERY_ONLY + 1).argsort(dim=1, stable=True)  # padding goes to the right
+        ends = (roles == REAL).cumsum(1).gather(1, order)[..., None] if right == 0 else None
+        query_layout = key_layout = None if key_layout is None else key_layout.gather(1, order)
     if query_layout is not None:
         query = unpack(query, query_layout, 0.0)
     mask = query.new_zeros(1, 1) if bias is None else bias
     if key_layout is not None:
         key, value = unpack(key, key_layout, 0.0), unpack(value, key_layout, 0.0)
         mask = mask.where(key_layout[:, None, None] == REAL, -torch.inf)
-    for reach, sign in ((left, -1), (right, 1)):
-        if reach is not None:
-            offset = torch.arange(key.shape[1]) - torch.arange(query.shape[1])[:, None]
-            mask = mask.where(sign * offset <= reach, -torch.inf)
 
     def split(x: Tensor, parts: int) -> Tensor:
-        return (x.bfloat16().to(x.dtype) if half else x).unflatten(-1, (parts, -1)).transpose(1, 2)
+        x = (x.bfloat16().to(x.dtype) if half else x).unflatten(-1, (parts, -1)).transpose(1, 2)
+        step = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127 if integer else None
+        return x if step is None else (x / step).round() * step
 
-    parts = split(query, heads), split(key, key_heads), split(value, key_heads)
-    result = F.scaled_dot_product_attention(*parts, mask, scale=scale, enable_gqa=True).transpose(1, 2).flatten(2)
+    parts = [split(query, heads), split(key, key_heads), split(value, key_heads)]
+    if pattern:
+        lengths = (roles == REAL).sum(1)
+        result = blocks.attend(parts, mask.flatten(1), lengths, preference, blocks.Pattern(*pattern), scale, ends)
+    else:
+        result = _within_band(parts, mask, scale, left, right)
+    result = result.transpose(1, 2).flatten(2)
     return result if query_layout is None else pack(result, query_layout, count)
+
+
+def _within_band(parts: list[Tensor], mask: Tensor, scale: float, left: int | None, right: int | None) -> Tensor:
+    """A band is taken a run of queries at a time, so that a long one needs no length x length mask."""
+    (query, key, value), length = parts, parts[1].shape[2]
+    if left is None and right is None:
+        return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+    left, right = (length if reach is None else min(reach, length) for reach in (left, right))
+    mask, results = mask.expand(*mask.shape[:-2], query.shape[2], length), []
+    for start, queries in zip(itertools.count(0, _RUN), query.split(_RUN, 2)):
+        stop = start + queries.shape[2]
+        keys = slice(max(start - left, 0), min(stop + right, length))
+        offset = torch.arange(keys.start, keys.stop) - torch.arange(start, stop)[:, None]
+        own = mask[..., start:stop, keys].where((offset >= -left) & (offset <= right), -torch.inf)
+        results.append(_within_band([queries, key[:, :, keys], value[:, :, keys]], own, scale, None, None))
+    return torch.cat(results, 2)
 
 
 @define

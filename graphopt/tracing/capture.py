@@ -15,6 +15,7 @@ from graphopt.ir.ops import VIEWS
 from graphopt.ir.sizes import is_symbolic, symbols_in
 from graphopt.ir.text import dtype_name
 from graphopt.runtime.signature import Input, Signature
+from graphopt.tracing.bigbird import with_patterns
 from graphopt.tracing.export import export
 from graphopt.tracing.importer import to_graph
 from graphopt.tracing.limits import find_conditions, find_ranges
@@ -33,7 +34,7 @@ class Captured:
 
 def capture(original: Original, samples: Sequence[Inputs], max_length: int | None) -> Captured:
     exported = export(original, samples)
-    graph = to_graph(exported)
+    graph = with_patterns(to_graph(exported), original.model)
     ranges = find_ranges(graph, exported, max_length)
     graph = dataclasses.replace(graph, limits={size: most for size, (_, most) in ranges.items()})
     sizes = bind(graph, exported.example)[1]

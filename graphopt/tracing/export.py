@@ -19,6 +19,7 @@ from graphopt.errors import CaptureError, InputError
 from graphopt.ir.interpreter import resize
 from graphopt.ir.sizes import Size, floordiv, plain, symbol
 from graphopt.tracing.aten import RULES
+from graphopt.tracing.bigbird import as_plain_attention
 from graphopt.tracing.experts import routed_layers_as_ops
 from graphopt.tracing.original import Inputs, Original
 
@@ -99,7 +100,8 @@ def _export(original: Original, samples: Sequence[Inputs], groups: dict[Place, A
         raise CaptureError("the model returns no tensor")
     dynamic = tuple({axis: Dim.AUTO for axis in range(x.ndim) if (name, axis) in groups} for name, x in example.items())
     try:
-        with original.inference(), contextlib.redirect_stderr(io.StringIO()):  # a failure prints the whole graph
+        silence = contextlib.redirect_stderr(io.StringIO())  # a failure prints the whole graph
+        with as_plain_attention(original.model), original.inference(), silence:
             inputs = tuple(x.clone() for x in example.values())
             with routed_layers_as_ops(original.model):
                 program = torch.export.export(_Flat(original, list(example)), inputs, dynamic_shapes=(dynamic,))

@@ -75,18 +75,25 @@ def _guard_limit(exported: Exported, size: Size, most: int) -> int:
     return next((value for value in range(most, 1, -1) if all(test({name: value}) for test in tests)), most)
 
 
+def lookups_of(node: Node) -> list[tuple[Node, Size]]:
+    """The ids with which a node looks things up, and how many entries each has to choose from."""
+    if node.op == "index":
+        return [pair for pair in zip(node.args[1], node.args[0].shape) if pair[0]]
+    if node.op == "gather":
+        return [(node.args[2], node.args[0].shape[node.args[1]])]
+    return [(node.args[1], node.args[0].shape[0])] if node.op == "embedding" else []
+
+
+def counts_positions(ids: Node, size: Size) -> bool:
+    sources = ancestry([ids])
+    is_cheap = all(node.op not in MATMULS and node.shape.count(size) < 2 for node in sources)
+    return is_cheap and any(node.op in ("arange", "cumsum") and node.shape[-1] == size for node in sources)
+
+
 def _table_limit(graph: Graph, example: Inputs, size: Size, most: int) -> int:
     """The largest value of `size` at which positions stay inside the tables that they index."""
-    lookups = [(node.args[1], node.args[0].shape[0]) for node in graph.find("embedding")]
-    lookups += [(node.args[2], node.args[0].shape[node.args[1]]) for node in graph.find("gather")]
-    lookups += [pair for node in graph.find("index") for pair in zip(node.args[1], node.args[0].shape) if pair[0]]
-
-    def counts_positions(ids: Node) -> bool:
-        sources = ancestry([ids])
-        is_cheap = all(node.op not in MATMULS and node.shape.count(size) < 2 for node in sources)
-        return is_cheap and any(node.op in ("arange", "cumsum") and node.shape[-1] == size for node in sources)
-
-    lookups = [(ids, rows) for ids, rows in lookups if not is_symbolic(rows) and counts_positions(ids)]
+    lookups = [pair for node in graph.nodes for pair in lookups_of(node)]
+    lookups = [(ids, rows) for ids, rows in lookups if not is_symbolic(rows) and counts_positions(ids, size)]
 
     def overflows(value: int) -> bool:
         values, sizes = bind(graph, example)

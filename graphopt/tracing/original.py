@@ -16,6 +16,7 @@ from torch import Tensor
 
 from graphopt.errors import CaptureError, InputError
 from graphopt.runtime.signature import flatten, is_tensor
+from graphopt.tracing.bigbird import kept_sparse
 
 Inputs = dict[str, Tensor]
 TRAINING_ONLY = ("labels", "label")
@@ -45,6 +46,11 @@ class Original:
             takes_more and getattr(getattr(model, "config", None), "use_cache", False)
         )
         self._options = {"use_cache": False} if has_cache and "use_cache" not in self._template else {}  # not a tensor
+
+    @property
+    def scored(self) -> Any:
+        """What the user's metric is given."""
+        return self.model
 
     def arguments(self, sample: Any) -> dict[str, Any]:
         """A sample by argument name. A DataLoader's labels are no argument."""
@@ -98,7 +104,7 @@ class Original:
         try:
             for module in modes:
                 module.training = False  # an exported module refuses `eval()`
-            with torch.no_grad(), quietly():
+            with torch.no_grad(), quietly(), kept_sparse(self.model):
                 yield
         finally:
             torch.backends.mha.set_fastpath_enabled(fused)
