@@ -18,7 +18,7 @@ from torch import Tensor
 from graphopt.errors import OptionError
 from graphopt.ir import Graph, Node, evaluate
 from graphopt.ir.blocks import EVERY, Pattern, sight, turns
-from graphopt.ir.interpreter import bind, resized
+from graphopt.ir.interpreter import bind
 from graphopt.ir.sizes import is_symbolic, product
 from graphopt.passes import bigbird_heads as heads
 from graphopt.passes import bigbird_tokens as tokens
@@ -26,6 +26,7 @@ from graphopt.passes.attention import row_lengths
 from graphopt.passes.base import Context, Pass
 from graphopt.passes.bigbird_extras import at_random, by_content, grid_of, is_causal
 from graphopt.passes.distillation import Distil
+from graphopt.passes.harm import shortened
 
 Extras = tuple[tuple[str, tuple[int | None, ...]], ...]  # for each layer, its heads' extra blocks; None is dense
 
@@ -237,7 +238,7 @@ class BigBird(Pass):
         )
         return tokens.trained(table, student, graph, self.dense_up_to or 0, how, context)
 
-    def _samples(self, graph: Graph, context: Context) -> list[dict[str, Tensor]]:
+    def _samples(self, graph: Graph, context: Context) -> list[Mapping[str, Tensor]]:
         """The longest of those to fit to, cut to a length whose gradients fit in memory."""
 
         def longest(sample: Mapping[str, Tensor]) -> int:
@@ -246,9 +247,7 @@ class BigBird(Pass):
         crossover, taken, count = self.dense_up_to or 0, [], 0
         long = [x for x in context.samples if longest(x) > crossover] or context.judging or [context.example]
         for sample in sorted(long, key=longest, reverse=True):
-            sizes, lengths = bind(graph, sample)[1], {grid_of(node)[1] for node in graph.find("attention")}
-            cut = {size: min(sizes[size], max(_MEASURED, 2 * crossover)) for size in lengths if size in sizes}
-            shorter = resized(graph, sample, sizes | cut)
+            shorter = shortened(graph, sample, max(_MEASURED, 2 * crossover))
             taken.append(shorter if longest(shorter) > crossover else sample)
             if (count := count + sum(row_lengths(graph, taken[-1:]))) >= _MEASURED:
                 break
@@ -284,7 +283,7 @@ class BigBird(Pass):
         )
 
     def _first_work(self, graph: Graph, context: Context) -> float:
-        """At least what the published pattern takes and, beyond that, no more than half of what dense attention does."""
+        """At least what the published pattern takes and, beyond that, at most half of what dense attention does."""
         weights = (x for node in graph.find("linear", "ffn") for x in node.operands if x.op == "constant")
         linears = sum(product(x.shape) for x in weights if not any(map(is_symbolic, x.shape)))
         layers = self._layers(graph, context)

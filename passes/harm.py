@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from graphopt.ir import Graph, Node, ancestry, evaluate, run
-from graphopt.ir.interpreter import bind
+from graphopt.ir.interpreter import bind, resized
 from graphopt.passes.base import Context
 
 _ROWS = 512
+_LONGEST = 1024  # tokens
 _PROJECTIONS = 2
 _PROGRESS = 0.75  # of the harm may remain, for a cure to be worth a try after the one before
 
@@ -32,13 +33,20 @@ def estimate_harm(
     errors, savings = dict.fromkeys(changes, 0.0), dict.fromkeys(changes, 1.0)
     random, rows = torch.Generator().manual_seed(0), 0
     for sample in context.samples or [context.example]:
-        found = _weighed_errors(graph, changes, sample, random)
+        found = _weighed_errors(graph, changes, shortened(graph, sample, _LONGEST), random)
         for node, by_row in found.items():
             errors[node] += float(by_row.sum().nan_to_num(1e30))
             savings[node] += by_row.numel() * node.shape[-1] * (node.args[1].shape[1] if node.op == "linear" else 128)
         if (rows := rows + max(by_row.numel() for by_row in found.values())) >= enough:
             break
     return {node: Harm(errors[node], savings[node]) for node in sorted(changes, key=lambda x: -errors[x] / savings[x])}
+
+
+def shortened(graph: Graph, sample: Mapping[str, Tensor], longest: int) -> Mapping[str, Tensor]:
+    """Gradients keep every layer's values, which for a long row would take much memory."""
+    sizes, lengths = bind(graph, sample)[1], {(x.args[5] or x.args[1]).shape[1] for x in graph.find("attention")}
+    cut = {size: longest for size in lengths if sizes.get(size, 0) > longest}
+    return resized(graph, sample, sizes | cut) if cut and not graph.find("foreign") else sample
 
 
 def _weighed_errors(

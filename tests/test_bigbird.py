@@ -149,7 +149,7 @@ def test_presets():
 
 
 def test_added_global_tokens_are_trained_and_leave_short_rows_alone():
-    model, graph, context = traced("distilbert")
+    model, graph, _ = traced("distilbert")
     short, long = tokens([40, 3, 17], side="left"), tokens([150, 30, 131], seed=9)
     fresh, trained = (sparse("distilbert", preset="etc", **limit) for limit in ({"seconds": 1e-9}, {"steps": 6}))
     torch.testing.assert_close(run(trained, short), answer(model, **short))

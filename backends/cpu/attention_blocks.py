@@ -86,7 +86,7 @@ class BlockAttentionKernel(TokenTables):
         for strip in loop(strips):
             self._start(strip)
         slot = spec.slot(self.row, self.first_key, self.key_count, divide(self.head, spec.heads // spec.key_heads))
-        for block, self.factor in self._visits(strips):
+        for block, factor in self._visits(strips):
             self.base, parts = let(block * spec.block), spec.parts(self.blocks, slot + block)
             self.end = let(least(self.base + spec.block, self.key_count))
             for strip in loop(strips):
@@ -99,7 +99,7 @@ class BlockAttentionKernel(TokenTables):
                         let(padded(end - self.base, unit)),
                     )
                     is_edge = (self.base + self.low < all_first) | (self.base + self.high > least(all_end, self.end))
-                    self._visit(parts, is_edge)
+                    self._visit(parts, is_edge, factor)
         for panel in loop(divide_up(self.count, PANEL)):
             self._finish(let(panel * PANEL))
 
@@ -177,7 +177,7 @@ class BlockAttentionKernel(TokenTables):
         """Of the strip's queries."""
         return [let(numbers.load(self.at + column, self.lanes)) for column in self.columns]
 
-    def _visit(self, parts: Sequence[Pointer], is_edge: Expr) -> None:
+    def _visit(self, parts: Sequence[Pointer], is_edge: Expr, factor: Expr) -> None:
         keys, values, key_scales, key_offsets, value_scales = parts
         tops = {column: Variable(real(-math.inf, self.lanes)) for column in self.columns}
         self._score(keys, key_scales, key_offsets, tops)
@@ -188,7 +188,7 @@ class BlockAttentionKernel(TokenTables):
                 self._mask(tops)
         scales = [real(1.0, self.lanes)] * len(tops) if self.bias else self._own(self.scales)
         highest = [let(top.value * scale) for top, scale in zip(tops.values(), scales)]
-        shares = [let(functions.exp(top - base) * self.factor) for top, base in zip(highest, self._raised(highest))]
+        shares = [let(functions.exp(top - base) * factor) for top, base in zip(highest, self._raised(highest))]
         totals = self._weigh([let(select(top > -math.inf, top, real(0.0))) for top in highest], scales)
         for column, total, old, part in zip(self.columns, totals, self._own(self.totals), shares):
             self.totals[self.at + column] = total * part + old

@@ -1,4 +1,4 @@
-"""Block-sparse attention in standard operators: a loop over blocks of queries, each of which gathers the keys it sees."""
+"""Block-sparse attention in standard operators: a loop over blocks of queries, each of which gathers its keys."""
 
 import math
 from collections.abc import Callable

@@ -25,6 +25,7 @@ from graphopt.tracing.original import Inputs, Original
 
 Place = tuple[str, int]  # an input and one of its axes
 
+_LONG, _SHORT = 2048, 64  # tokens
 _FUNCTIONS = {
     "FloorDiv": floordiv,
     "CleanDiv": floordiv,
@@ -93,9 +94,7 @@ def export(original: Original, samples: Sequence[Inputs]) -> Exported:
 
 
 def _export(original: Original, samples: Sequence[Inputs], groups: dict[Place, Any]) -> Exported:
-    example = _example(original, samples[0], groups)
-    with original.inference():
-        results, structure = original.call({name: x.clone() for name, x in example.items()})
+    example, (results, structure) = _example(original, samples[0], groups)
     if not results:
         raise CaptureError("the model returns no tensor")
     dynamic = tuple({axis: Dim.AUTO for axis in range(x.ndim) if (name, axis) in groups} for name, x in example.items())
@@ -140,16 +139,26 @@ def _free_axes(samples: Sequence[Inputs]) -> dict[Place, Any]:
     return groups
 
 
-def _example(original: Original, sample: Inputs, groups: dict[Place, Any]) -> Inputs:
-    """The sample with a small batch. Export fixes any size that is 1, so those grow where the model allows it."""
+def _example(original: Original, sample: Inputs, groups: dict[Place, Any]) -> tuple[Inputs, Any]:
+    """The sample with a small batch, and what a call like it returns.
 
-    def attempt(inputs: Inputs, keys: set[Any]) -> Inputs:
+    Export fixes any size that is 1, so those grow where the model allows it.
+    """
+
+    def call(inputs: Inputs) -> Any:
+        with original.inference():
+            return original.call({name: x.clone() for name, x in inputs.items()})
+
+    def attempt(inputs: Inputs, keys: set[Any]) -> tuple[Inputs, Any]:
         changed = dict(inputs)
         for (name, axis), key in groups.items():
             if key in keys:
                 changed[name] = resize(changed[name], axis, 2 + axis)
-        original(changed)
-        return changed
+        long = {name for name, axis in groups if axis == 1 and changed[name].shape[1] > _LONG}
+        if long:  # a whole call could take minutes
+            with contextlib.suppress(Exception):
+                return changed, call({name: x[:, :_SHORT] if name in long else x for name, x in changed.items()})
+        return changed, call(changed)
 
     keys = list(dict.fromkeys(groups.values()))
     wanted = [key for key in keys if key[0] == 0 or key[1][0] == 1]
