@@ -162,12 +162,22 @@ def ct2_encoder(work: Workload, encoder: Any) -> Runner:
     return torch.no_grad()(lambda batch: work.model(**tensors(batch)).numpy())
 
 
-def graphopt(work: Workload, folder: Path, threads: int, passes: list[str] | None) -> Runner:
+def graphopt(work: Workload, folder: Path, threads: int, passes: list[str] | None, **options: Any) -> Runner:
     import graphopt
 
-    graphopt.optimize(work.model, [tensors(batch) for batch in work.samples], passes).save(folder / "model")
+    graphopt.optimize(work.model, [tensors(batch) for batch in work.samples], passes, **options).save(folder / "model")
     model = graphopt.load(folder / "model", threads=threads)
     return lambda batch: model(**batch)
+
+
+def graphopt_bigbird(work: Workload, folder: Path, threads: int) -> Runner:
+    """May lose 2% of the task's score."""
+
+    @torch.no_grad()
+    def metric(model: Any) -> float:
+        return work.validation.score([model(**tensors(batch)).numpy() for batch in work.validation.batches])
+
+    return graphopt(work, folder, threads, ["bigbird", "int8"], max_drop=0.02, metric=work.validation and metric)
 
 
 def graphopt_onnx(work: Workload, folder: Path, threads: int) -> Runner:
@@ -194,6 +204,7 @@ PEERS: dict[str, Callable[[Workload, Path, int], Runner]] = {
 OURS: dict[str, Callable[[Workload, Path, int], Runner]] = {
     "graphopt": partial(graphopt, passes=None),
     "graphopt-8-bits": partial(graphopt, passes=["int8:bits=8"]),
+    "graphopt-bigbird": graphopt_bigbird,
     "graphopt-onnx": graphopt_onnx,
     "graphopt-exact": partial(graphopt, passes=[]),
 }

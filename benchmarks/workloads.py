@@ -28,6 +28,7 @@ class Workload:
     metric: str
     samples: list[Batch]  # unlabelled inputs for an optimiser
     test: Scored  # timed and judged; no optimiser sees it
+    validation: Scored | None = None  # labelled inputs for an optimiser
 
 
 class Head(torch.nn.Module):
@@ -155,7 +156,7 @@ def fill(data: Path, checkpoint: str, length: int) -> Workload:
     model = Head(lm.base_model, "last_hidden_state")
     train, test = read(data, "wikitext2/train"), read(data, "wikitext2/eval")
     samples = scored(train[8:], 2**16).batches
-    return Workload(checkpoint, model, "masked accuracy", samples, scored(test, 2**14))
+    return Workload(checkpoint, model, "masked accuracy", samples, scored(test, 2**14), scored(train[:8], 2**14))
 
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -165,4 +166,6 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "embed": partial(embed, checkpoint="sentence-transformers/all-MiniLM-L6-v2"),
     "rerank": partial(rerank, checkpoint="cross-encoder/ms-marco-MiniLM-L6-v2"),
     "full-128": partial(fill, checkpoint="google-bert/bert-base-uncased", length=128),
+    "long-4096": partial(fill, checkpoint="answerdotai/ModernBERT-base", length=4096),
+    "long-8192": partial(fill, checkpoint="answerdotai/ModernBERT-base", length=8192),
 }

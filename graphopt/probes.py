@@ -22,6 +22,7 @@ from graphopt.runtime.signature import Input, Signature
 from graphopt.tracing.original import Inputs
 
 _SAME = 1e-3  # of an output's usual size
+_NEAR_TIES = 0.02
 _BATCH = symbol("batch")
 
 
@@ -82,6 +83,8 @@ def fault_at_other_sizes(
     wanted = [reference(probe) for probe in probes]
     scales = [_size(torch.cat([x.flatten() for x in outputs])) for outputs in zip(*wanted)]
     slack = _SAME if drop is None else max(0.3, 5 * drop**0.5)  # this looks for gross faults
+    if any(node.args[6:] for node in graph.find("attention")):  # the last bit of a sum can decide between two blocks
+        slack = max(slack, _NEAR_TIES)
     for probe, old in zip(probes, wanted):
         if not _close(answer(probe), old, scales, slack):
             return GraphError(f"the ONNX file differs from the model at the sizes {bind(graph, probe)[1]}")

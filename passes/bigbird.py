@@ -143,7 +143,7 @@ class BigBird(Pass):
     def view(self, graph: Graph, context: Context) -> dict[str, Any] | None:
         if not (layers := self._layers(graph, context)):
             return None
-        extras, curves = self._extras(graph, context), {} if self.positions else self._curves(graph, context)
+        extras, curves = self._extras(graph, context), {} if self.positions else self._curves(graph, context, False)
         lengths = row_lengths(graph, context.judging or [context.example])
         described = []
         for name, node in layers.items():
@@ -253,14 +253,17 @@ class BigBird(Pass):
                 break
         return taken
 
-    def _curves(self, graph: Graph, context: Context) -> dict[str, heads.Curves]:
+    def _curves(self, graph: Graph, context: Context, with_harm: bool = True) -> dict[str, heads.Curves]:
         layers, pattern = self._layers(graph, context), self._pattern(None, ())
 
         def measure() -> dict[Node, list[heads.Curves]]:
             liked = {node: [self._preference(node, choice, graph) for choice in _CHOICES] for node in layers.values()}
-            return heads.measure(graph, liked, pattern, self._samples(graph, context))
+            return heads.measure(graph, liked, pattern, self._samples(graph, context), with_harm)
 
-        found = context.once(("bigbird curves", graph, pattern, self.seed), measure)
+        known: dict[bool, Any] = context.once(("bigbird curves", graph, pattern, self.seed), dict)
+        if True not in known and with_harm not in known:  # gradients take most of the time
+            known[with_harm] = measure()
+        found = known[max(known)]
         return {name: found[node][self.choice == "content"] for name, node in layers.items() if node in found}
 
     def _harms(self, graph: Graph, context: Context) -> dict[str, float]:

@@ -32,7 +32,11 @@ class Curves(NamedTuple):
 
 
 def measure(
-    graph: Graph, preferences: Mapping[Node, Sequence[Node]], pattern: Pattern, samples: Sequence[Mapping[str, Tensor]]
+    graph: Graph,
+    preferences: Mapping[Node, Sequence[Node]],
+    pattern: Pattern,
+    samples: Sequence[Mapping[str, Tensor]],
+    with_harm: bool,
 ) -> dict[Node, list[Curves]]:
     """For each attention, the curves under each of its preferences. Rows that stay dense are left out."""
     found: dict[tuple[Node, int], list[Curves]] = defaultdict(list)
@@ -45,7 +49,7 @@ def measure(
             if node in read:
                 values[node] = value
 
-        (gradients,) = output_gradients(graph, list(preferences), sample, record, random, projections=1)
+        (gradients,) = output_gradients(graph, list(preferences), sample, record, random, int(with_harm))
         for node, gradient in zip(preferences, gradients):
             liked = evaluate(preferences[node], values, sizes)
             for row, parts in enumerate(_rows(node, values, gradient)):

@@ -88,7 +88,7 @@ def output_gradients(
         return value + probes[node]
 
     found: list[Sequence[Tensor]] = []
-    with torch.enable_grad():
+    with torch.set_grad_enabled(projections > 0):
         outputs = [x[x.abs() < 1e20] for x in run(graph, sample, probe) if x.requires_grad]
         for more in reversed(range(projections if outputs else 0)):
             parts = [x @ torch.randn(x.shape, generator=random) / x.detach().norm().clamp(min=1e-9) for x in outputs]
