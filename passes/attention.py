@@ -44,6 +44,10 @@ def row_lengths(graph: Graph, samples: Iterable[Mapping[str, Tensor]]) -> list[i
     return found
 
 
+def judged_lengths(graph: Graph, context: Context) -> list[int]:
+    return row_lengths(graph, context.judging or [context.example])
+
+
 def suits_integers(node: Node) -> bool:
     """The 8-bit kernel takes many queries at once, and no bias but a key's own."""
     bias, query_layout = node.args[3:5]

@@ -7,40 +7,25 @@ import dataclasses
 import fnmatch
 import functools
 import math
-from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from graphopt.errors import OptionError
-from graphopt.ir import Graph, Node, evaluate
-from graphopt.ir.blocks import EVERY, Pattern, sight, turns
-from graphopt.ir.interpreter import bind
-from graphopt.ir.sizes import is_symbolic, product
-from graphopt.passes import bigbird_heads as heads
+from graphopt.ir import Graph, Node
+from graphopt.ir.blocks import EVERY, Pattern
 from graphopt.passes import bigbird_tokens as tokens
-from graphopt.passes.attention import row_lengths
+from graphopt.passes.attention import judged_lengths
 from graphopt.passes.base import Context, Pass
-from graphopt.passes.bigbird_extras import at_random, by_content, grid_of, is_causal
+from graphopt.passes.bigbird_extras import CHOICES, full_attentions, made_sparse
+from graphopt.passes.bigbird_survey import PUBLISHED, Extras, Survey
 from graphopt.passes.distillation import Distil
-from graphopt.passes.harm import shortened
-
-Extras = tuple[tuple[str, tuple[int | None, ...]], ...]  # for each layer, its heads' extra blocks; None is dense
 
 _PRESETS: dict[str, dict[str, Any]] = {
-    "itc": {"extra": 3, "choice": "random"},
+    "itc": {"extra": PUBLISHED, "choice": "random"},
     "etc": {"extra": 0},
     "longformer": {"extra": 0},
 }
-_CHOICES = ("random", "content")
-_PUBLISHED = 3  # extra blocks
-_FIRST_SHARE = 0.1  # of the linears' work goes to extra blocks at first; fewer would save little more time
-_RUNGS = 7
-_MEASURED = 8192  # tokens; gradients for more would take much memory
-_DRAWN = 32  # blocks
+_RUNGS = 7  # of the way back to dense attention
 
 
 @dataclass(frozen=True)
@@ -55,7 +40,7 @@ class BigBird(Pass):
     dense_up_to: int | None = None  # tokens; None: twice the keys of the published pattern
     seed: int = 0
     keep_dense: tuple[str, ...] = ()
-    layers: Extras | None = None  # in the place of `extra`, as a recipe records it
+    layers: tuple[tuple[str, tuple[int | None, ...]], ...] | None = None  # each head's extras; None is dense
     positions: int | None = None  # extends an encoder to this length
     seconds: float = 60  # of distillation, for added tokens and positions
     steps: int | None = None  # in the place of the time limit
@@ -68,7 +53,7 @@ class BigBird(Pass):
 
     def __post_init__(self) -> None:
         settle = functools.partial(object.__setattr__, self)
-        for option, allowed in (("preset", tuple(_PRESETS)), ("choice", _CHOICES)):
+        for option, allowed in (("preset", tuple(_PRESETS)), ("choice", CHOICES)):
             if getattr(self, option) not in (None, *allowed):
                 raise OptionError(f"bigbird's {option} is one of {', '.join(allowed)}, not {getattr(self, option)!r}")
         defaults = _PRESETS.get(self.preset or ("longformer" if self.positions else ""), {})
@@ -93,30 +78,26 @@ class BigBird(Pass):
     def settled(self, graph: Graph, context: Context) -> "BigBird":
         if not (layers := self._layers(graph, context)):
             return self
-        crossover = self.dense_up_to
-        if crossover is None:
-            windows = [node.attrs["pattern"][0] for node in layers.values() if "pattern" in node.attrs]
-            crossover = min(windows, default=2 * self._keys(_PUBLISHED if self.extra is None else self.extra))
-        step, longest = dataclasses.replace(self, dense_up_to=crossover), self._longest(graph, context)
+        tiles = [node.attrs["pattern"][0] for node in layers.values() if "pattern" in node.attrs]
+        usual = min(tiles, default=2 * self._keys(PUBLISHED if self.extra is None else self.extra))
+        step = dataclasses.replace(self, dense_up_to=usual if self.dense_up_to is None else self.dense_up_to)
         counts = [count or 0 for _, counts in self.layers or () for count in counts]
-        if longest <= (reach := max(crossover, self._keys(max([self.extra or 0, *counts])))):
+        reach = max(step._pattern.dense_up_to, self._keys(max([self.extra or 0, *counts])))
+        if (longest := max(judged_lengths(graph, context))) <= reach:
             raise OptionError(
                 f"bigbird changes only rows of more than {reach} tokens, and the longest that would judge it has "
                 f"{longest}, so its loss cannot be measured. Give longer samples, or a smaller block"
             )
-        if self.extra == 0 or self.positions:
-            return dataclasses.replace(step, choice=self.choice or "content")
-        options = [dataclasses.replace(step, choice=choice) for choice in ([self.choice] if self.choice else _CHOICES)]
+        choices = [self.choice] if self.choice else ["content"] if self.extra == 0 or self.positions else CHOICES
+        options = [dataclasses.replace(step, choice=choice) for choice in choices]
         if self.extra is None and self.layers is None:
-            options = [
-                option._with_work(option._first_work(graph, context), False, graph, context) for option in options
-            ]
+            options = [option._with(option._survey(graph, context).first_extras()) for option in options]
         if len(options) == 1:
             return options[0]
-        return min(options, key=lambda option: sum(option._harms(graph, context).values()))
+        return min(options, key=lambda x: sum(x._survey(graph, context).harms(x._extras(graph, context)).values()))
 
     def apply(self, graph: Graph, context: Context) -> Graph:
-        if self.choice is None or self.dense_up_to is None:
+        if None in (self.choice, self.dense_up_to) or (self.extra is None and self.layers is None):
             return self.settled(graph, context).apply(graph, context) if self._layers(graph, context) else graph
         if not self._extras(graph, context):
             return graph
@@ -124,76 +105,47 @@ class BigBird(Pass):
             return self._sparse(graph, context)
         fullest = dataclasses.replace(self, keep_dense=())  # is trained once, and serves every retreat
         table = context.once(("bigbird table", graph, fullest), lambda: fullest._trained(graph, context))
-        return self._with_table(table, graph, context)
+        return self._with_table(graph, context, table)
 
     def retreats(self, graph: Graph, context: Context) -> list[Pass]:
         """Chosen extras grow. A pattern that was asked for stays as it is, and ever more layers go without it."""
-        if not (names := list(self._extras(graph, context))):
+        if not (extras := self._extras(graph, context)):
             return []
-        unchanged = dataclasses.replace(self, keep_dense=("*",))
+        survey, unchanged = self._survey(graph, context), dataclasses.replace(self, keep_dense=("*",))
         if self.extra is None:
-            spent, dense = (self._work(graph, context, extras) for extras in (None, EVERY))
-            amounts = (spent * (dense / spent) ** (rung / _RUNGS) for rung in range(1, _RUNGS))
-            return [*dict.fromkeys(self._with_work(amount, True, graph, context) for amount in amounts), unchanged]
-        if not self.positions:
-            names.sort(key=self._harms(graph, context).__getitem__, reverse=True)
+            return [*dict.fromkeys(map(self._with, survey.more_extras(extras, _RUNGS))), unchanged]
+        names = [*extras] if self.positions else sorted(extras, key=survey.harms(extras).__getitem__, reverse=True)
         counts = sorted({math.ceil(len(names) * rung / (_RUNGS + 1)) for rung in range(1, _RUNGS + 1)} - {len(names)})
         return [*(dataclasses.replace(self, keep_dense=(*self.keep_dense, *names[:n])) for n in counts), unchanged]
 
     def view(self, graph: Graph, context: Context) -> dict[str, Any] | None:
-        if not (layers := self._layers(graph, context)):
+        if not self._layers(graph, context):
             return None
-        extras, curves = self._extras(graph, context), {} if self.positions else self._curves(graph, context, False)
-        lengths = row_lengths(graph, context.judging or [context.example])
-        described = []
-        for name, node in layers.items():
-            counts = extras.get(name, (EVERY,) * node.attrs["heads"])
-            mass, blocks = (
-                float(heads.at(x, counts).sum() / x[:, -1].sum()) if x is not None else None
-                for x in curves.get(name, (None,) * 3)[1:]
-            )
-            described.append(
-                {
-                    "name": name,
-                    "extras": [None if count == EVERY else count for count in counts],
-                    "mass": mass,
-                    "work": blocks,
-                    "picture": self._picture(node, counts, graph, context) if name in extras else None,
-                }
-            )
+        shown, lengths = (
+            ("preset", "choice", "block", "window", "dense_up_to", "positions"),
+            judged_lengths(graph, context),
+        )
         return {
-            **{option: getattr(self, option) for option in ("preset", "choice", "block", "window", "dense_up_to")},
-            "positions": self.positions,
-            "rows": [sum(length > (self.dense_up_to or 0) for length in lengths), len(lengths)],
-            "layers": described,
+            **{option: getattr(self, option) for option in shown},
+            "rows": [sum(length > self._pattern.dense_up_to for length in lengths), len(lengths)],
+            "layers": self._survey(graph, context).describe(self._extras(graph, context)),
         }
+
+    @property
+    def _pattern(self) -> Pattern:
+        """What all layers share."""
+        return Pattern(self.block, (), self.window // 2, dense_up_to=self.dense_up_to or 0)
 
     def _keys(self, extra: int) -> int:
         return (2 + self.window + extra) * self.block
 
-    def _longest(self, graph: Graph, context: Context) -> int:
-        return max(row_lengths(graph, context.judging or [context.example]), default=0)
-
-    def _pattern(self, node: Node | None, extras: tuple[int, ...]) -> Pattern:
-        last = int(not (node and is_causal(node)))
-        return Pattern(self.block, extras, self.window // 2, 1, last, self.dense_up_to or 0)
-
     def _layers(self, graph: Graph, context: Context) -> dict[str, Node]:
-        """The attentions that the pass can change, each under a name of its own."""
-        found, counts = {}, Counter[str]()
-        for node in graph.find("attention"):
-            counts[node.origin] += 1
-            query, key, _, bias, query_layout, key_layout = node.args[:6]
-            is_own = query_layout is key_layout and query.shape[:-1] == key.shape[:-1]
-            is_full = node.attrs.get("left") is None and node.attrs.get("right") in (None, 0)
-            if is_own and is_full and ("pattern" in node.attrs) == bool(self.positions):
-                if bias:
-                    context.note(f"{node.origin}: attention stays dense, as it has a bias or computes its padding")
-                else:
-                    found[node.origin + (f"#{counts[node.origin]}" if counts[node.origin] > 1 else "")] = node
-        return found
+        return full_attentions(graph, context, in_tiles=bool(self.positions))
 
-    def _extras(self, graph: Graph, context: Context) -> dict[str, tuple[int, ...]]:
+    def _is_kept(self, name: str) -> bool:
+        return any(name == pattern or fnmatch.fnmatch(name, pattern) for pattern in self.keep_dense)
+
+    def _extras(self, graph: Graph, context: Context) -> Extras:
         """Of the layers that are sparse."""
         layers, stated = self._layers(graph, context), dict(self.layers or ())
         for pattern in (*self.keep_dense, *stated):
@@ -204,120 +156,37 @@ class BigBird(Pass):
             counts = stated.get(name, (self.extra,) * node.attrs["heads"])
             if len(counts) != node.attrs["heads"]:
                 raise OptionError(f"{name} has {node.attrs['heads']} heads, and bigbird's layers list {len(counts)}")
-            if set(counts) != {None} and not any(name == x or fnmatch.fnmatch(name, x) for x in self.keep_dense):
+            if set(counts) != {None} and not self._is_kept(name):
                 found[name] = tuple(EVERY if count is None else min(count, EVERY) for count in counts)
         return found
 
-    def _preference(self, node: Node, choice: str | None, graph: Graph) -> Node:
-        if choice == "content":
-            return by_content(node, self.block)
-        return at_random(node, self.block, self.seed * 4096 + graph.find("attention").index(node))
-
-    def _sparse(self, graph: Graph, context: Context) -> Graph:
-        layers, changes = self._layers(graph, context), {}
-        for name, extras in self._extras(graph, context).items():
-            node, pattern = layers[name], self._pattern(layers[name], extras)
-            pattern = pattern._replace(first=2) if self.preset == "etc" else pattern
-            preference = [self._preference(node, self.choice, graph)] if any(extras) else []
-            changes[node] = node.but(args=(*node.args[:6], *preference), attrs={**node.attrs, "pattern": (*pattern,)})
-        return graph.replace(changes)
-
-    def _with_table(self, table: Node, graph: Graph, context: Context) -> Graph:
-        if self.positions:
-            return self._sparse(tokens.with_corrections(graph, table), context)
-        return self._sparse(tokens.with_global_tokens(graph, table, self.dense_up_to or 0), context)
-
-    def _trained(self, graph: Graph, context: Context) -> Node:
-        if self.positions:
-            table = tokens.corrections(graph, graph.find("attention")[0].attrs["pattern"][0])
-        else:
-            table = tokens.global_tokens(graph, self.block, context)
-        student, how = (
-            functools.partial(self._with_table, graph=graph, context=context),
-            Distil(self.seconds, self.steps),
-        )
-        return tokens.trained(table, student, graph, self.dense_up_to or 0, how, context)
-
-    def _samples(self, graph: Graph, context: Context) -> list[Mapping[str, Tensor]]:
-        """The longest of those to fit to, cut to a length whose gradients fit in memory."""
-
-        def longest(sample: Mapping[str, Tensor]) -> int:
-            return max(row_lengths(graph, [sample]), default=0)
-
-        crossover, taken, count = self.dense_up_to or 0, [], 0
-        long = [x for x in context.samples if longest(x) > crossover] or context.judging or [context.example]
-        for sample in sorted(long, key=longest, reverse=True):
-            shorter = shortened(graph, sample, max(_MEASURED, 2 * crossover))
-            taken.append(shorter if longest(shorter) > crossover else sample)
-            if (count := count + sum(row_lengths(graph, taken[-1:]))) >= _MEASURED:
-                break
-        return taken
-
-    def _curves(self, graph: Graph, context: Context, with_harm: bool = True) -> dict[str, heads.Curves]:
-        layers, pattern = self._layers(graph, context), self._pattern(None, ())
-
-        def measure() -> dict[Node, list[heads.Curves]]:
-            liked = {node: [self._preference(node, choice, graph) for choice in _CHOICES] for node in layers.values()}
-            return heads.measure(graph, liked, pattern, self._samples(graph, context), with_harm)
-
-        known: dict[bool, Any] = context.once(("bigbird curves", graph, pattern, self.seed), dict)
-        if True not in known and with_harm not in known:  # gradients take most of the time
-            known[with_harm] = measure()
-        found = known[max(known)]
-        return {name: found[node][self.choice == "content"] for name, node in layers.items() if node in found}
-
-    def _harms(self, graph: Graph, context: Context) -> dict[str, float]:
-        curves, extras = self._curves(graph, context), self._extras(graph, context)
-        return {
-            name: float(heads.at(curves[name].harm, x).sum()) if name in curves else 0 for name, x in extras.items()
-        }
-
-    def _free(self, graph: Graph, context: Context) -> dict[str, heads.Curves]:
-        """Of the layers that have long rows and are not to be kept dense."""
-        free = dataclasses.replace(self, layers=None, extra=0)._extras(graph, context)
-        return {name: curves for name, curves in self._curves(graph, context).items() if name in free}
-
-    def _work(self, graph: Graph, context: Context, extra: int | None) -> float:
-        """The blocks visited with so many extras in every head or, given None, with the pass's own."""
-        own = self._extras(graph, context) if extra is None else {}
-        return sum(
-            float(heads.at(x.blocks, own.get(name, [EVERY if extra is None else extra] * len(x.blocks))).sum())
-            for name, x in self._free(graph, context).items()
-        )
-
-    def _first_work(self, graph: Graph, context: Context) -> float:
-        """At least what the published pattern takes and, beyond that, at most half of what dense attention does."""
-        weights = (x for node in graph.find("linear", "ffn") for x in node.operands if x.op == "constant")
-        linears = sum(product(x.shape) for x in weights if not any(map(is_symbolic, x.shape)))
-        layers = self._layers(graph, context)
-        block = sum(2 * self.block * layers[name].shape[-1] for name in self._free(graph, context))
-        wanted = self._work(graph, context, round(_FIRST_SHARE * linears / max(block, 1)))
-        return max(self._work(graph, context, _PUBLISHED), min(wanted, self._work(graph, context, EVERY) / 2))
-
-    def _with_work(self, blocks: float, may_be_dense: bool, graph: Graph, context: Context) -> "BigBird":
-        if not (curves := self._free(graph, context)):
-            return dataclasses.replace(self, layers=())
-        longest = min(self._longest(graph, context), *(x.harm.shape[1] * self.block for x in curves.values()))
-        most = (longest - self._keys(0) - 1) // self.block  # with more, the samples would never see the head sparse
-        extras = heads.share_out(list(curves.values()), blocks, max(most, 0), may_be_dense)
-        layers = tuple((name, tuple(None if x == EVERY else x for x in xs)) for name, xs in zip(curves, extras))
+    def _with(self, extras: Extras) -> "BigBird":
+        layers = tuple((name, tuple(None if x == EVERY else x for x in counts)) for name, counts in extras.items())
         return dataclasses.replace(self, layers=layers)
 
-    def _picture(self, node: Node, extras: tuple[int, ...], graph: Graph, context: Context) -> list[list[float]]:
-        """For each block of queries and of keys, the share of heads that join them.
+    def _survey(self, graph: Graph, context: Context) -> Survey:
+        layers = self._layers(graph, context)
+        free = [name for name in layers if not self._is_kept(name)]
+        return Survey(graph, context, layers, free, self._pattern, self.choice or "content", self.seed)
 
-        Blocks that are chosen by content would tell of a sample, so each is drawn with its chance of being chosen.
-        """
-        longest = min(self._longest(graph, context), max(_DRAWN * self.block, 2 * (self.dense_up_to or 0)))
-        blocks, counts = -(-longest // self.block), torch.tensor(extras)[:, None, None]
-        seen = sight(self._pattern(node, extras), torch.tensor(longest), blocks, is_causal(node))
-        joined = seen.always + seen.optional * (counts / seen.optional.sum(-1, keepdim=True).clamp(min=1)).clamp(max=1)
-        if self.choice == "random":
-            sizes = bind(graph, context.example)[1]
-            sizes |= {grid_of(node)[1]: longest} if grid_of(node)[1] in sizes else {}
-            (liked,) = evaluate([self._preference(node, "random", graph)], {}, sizes)
-            joined = turns(seen, liked[..., :blocks, :blocks]) <= counts if liked.shape[-1] >= blocks else joined
-        return joined.double().mean((0, 1)).round(decimals=2).tolist()
+    def _sparse(self, graph: Graph, context: Context) -> Graph:
+        layers, pattern = self._layers(graph, context), self._pattern._replace(first=1 + (self.preset == "etc"))
+        return graph.replace(
+            {
+                layers[name]: made_sparse(layers[name], pattern._replace(extras=extras), self.choice, self.seed, graph)
+                for name, extras in self._extras(graph, context).items()
+            }
+        )
+
+    def _with_table(self, graph: Graph, context: Context, table: Node) -> Graph:
+        if self.positions:
+            return self._sparse(tokens.with_corrections(graph, table), context)
+        return self._sparse(tokens.with_global_tokens(graph, table, self._pattern.dense_up_to), context)
+
+    def _trained(self, graph: Graph, context: Context) -> Node:
+        table = tokens.corrections(graph) if self.positions else tokens.global_tokens(graph, self.block, context)
+        student, how = functools.partial(self._with_table, graph, context), Distil(self.seconds, self.steps)
+        return tokens.trained(table, student, graph, self._pattern.dense_up_to, how, context)
 
 
 def _whole(option: str, value: Any, least: int) -> int:

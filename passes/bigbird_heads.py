@@ -1,10 +1,9 @@
-"""What each head loses with each number of extra blocks, and how a given amount of work is best shared among heads.
+"""What each head loses with each number of extra blocks.
 
 A head's harm is the error of its result, weighed as in `harm`. Adding up each block's part of the result in the order
 in which the head would take them gives that for every number at once.
 """
 
-import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -13,13 +12,12 @@ import torch
 from torch import Tensor
 
 from graphopt.ir import Graph, Node, evaluate
-from graphopt.ir.blocks import EVERY, Pattern, in_blocks, sight, turns
+from graphopt.ir.blocks import Pattern, in_blocks, sight, turns
 from graphopt.ir.interpreter import bind
 from graphopt.ir.ops import REAL, definition
-from graphopt.passes.bigbird_extras import is_causal
+from graphopt.passes.bigbird_extras import is_causal, own_pattern
 from graphopt.passes.harm import output_gradients
 
-COUNTS = (0, 1, 2, 3, 4, 6, 8, 11, 14, 18, 24, 32, 42, 56, 72, 96)  # of extra blocks, for a head to choose from
 _QUERIES = 768  # of a row, that stand for all
 
 
@@ -29,6 +27,14 @@ class Curves(NamedTuple):
     harm: Tensor
     mass: Tensor  # the attention that is kept
     blocks: Tensor  # that are visited
+
+    def at(self, extras: Sequence[int]) -> "Curves":
+        """For each head at its own count, summed over heads."""
+        counts = torch.tensor(extras).clamp(max=self.harm.shape[1] - 1)[:, None]
+        return Curves(*(x.gather(1, counts).sum() for x in self))
+
+    def at_each(self, counts: Tensor) -> "Curves":
+        return Curves(*(x[:, counts.clamp(max=x.shape[1] - 1)] for x in self))
 
 
 def measure(
@@ -51,9 +57,8 @@ def measure(
 
         (gradients,) = output_gradients(graph, list(preferences), sample, record, random, int(with_harm))
         for node, gradient in zip(preferences, gradients):
-            liked = evaluate(preferences[node], values, sizes)
+            liked, own = evaluate(preferences[node], values, sizes), own_pattern(node, pattern)
             for row, parts in enumerate(_rows(node, values, gradient)):
-                own = pattern._replace(last=0) if is_causal(node) else pattern
                 if len(parts[0]) > pattern.dense_up_to:
                     for number, curves in enumerate(_curves(node, parts, [x[row % len(x)] for x in liked], own)):
                         found[node, number].append(curves)
@@ -101,30 +106,4 @@ def _curves(node: Node, parts: list[Tensor], preferences: list[Tensor], pattern:
 def _total(rows: list[Curves]) -> Curves:
     """A shorter row is dense from its own last count on."""
     counts = torch.arange(max(row.harm.shape[1] for row in rows))
-    return Curves(
-        *(torch.stack([x[:, counts.clamp(max=x.shape[1] - 1)] for x in parts]).sum(0) for parts in zip(*rows))
-    )
-
-
-def at(curve: Tensor, extras: Sequence[int]) -> Tensor:
-    """Each head's value."""
-    return curve[torch.arange(len(curve)), torch.tensor(extras).clamp(max=curve.shape[1] - 1)]
-
-
-def share_out(curves: Sequence[Curves], blocks: float, most: int, may_be_dense: bool) -> list[tuple[int, ...]]:
-    """Extras for each layer's heads, with about this many blocks visited in all. None but a dense head has over `most`.
-
-    Every head takes more for as long as a block takes away more harm than one common price.
-    """
-    counts = torch.tensor([count for count in COUNTS if count <= most] + [EVERY] * may_be_dense)
-    harm, cost = (
-        torch.cat([x[:, counts.clamp(max=x.shape[1] - 1)] for x in parts])
-        for parts in zip(*((x.harm, x.blocks) for x in curves))
-    )
-    cheap, dear = -300.0, 100.0
-    for _ in range(40):
-        price = (cheap + dear) / 2
-        chosen = (harm + 2**price * cost).argmin(1, keepdim=True)
-        cheap, dear = (price, dear) if cost.gather(1, chosen).sum() > blocks else (cheap, price)
-    extras = iter(counts[(harm + 2**dear * cost).argmin(1)].tolist())
-    return [tuple(itertools.islice(extras, len(x.harm))) for x in curves]
+    return Curves(*(torch.stack(parts).sum(0) for parts in zip(*(row.at_each(counts) for row in rows))))

@@ -45,66 +45,94 @@ def global_tokens(graph: Graph, count: int, context: Context) -> Tensor:
     return tokens.mean(0) + _SPREAD * tokens.std() * noise
 
 
-def with_global_tokens(graph: Graph, table: Node, crossover: int) -> Graph:
-    """In a row of more than `crossover` tokens, those of `table` go just before the first, and share its position."""
-    (layout, start), added = entry(graph), table.shape[0]
-    (batch, length), count = layout.shape, layout.attrs["count"]
-    flags = cast(layout.args[0], torch.int64)
-    first, is_long = build.reduce("argmax", flags, 1), elementwise("gt", build.reduce("sum", flags, 1), crossover)
-    rows, old, new = reshape(build.arange(batch), (batch, 1)), build.arange(length), build.arange(length + added)
-    number = elementwise("sub", new, first)
-    is_added = elementwise("logical_and", elementwise("ge", number, 0), elementwise("lt", number, added))
-    shift = elementwise("mul", cast(is_long, torch.int64), added)  # a short row stays as it is, with more padding
-    number = elementwise("minimum", elementwise("maximum", number, 0), shift)
-    sources = elementwise("sub", new, number)
-    is_added = elementwise("logical_and", is_added, is_long)
-    is_inside = elementwise("lt", sources, cast(length, torch.int64))
-    sources = elementwise("minimum", sources, cast(length - 1, torch.int64))
-    places = elementwise("add", old, elementwise("mul", cast(elementwise("ge", old, first), torch.int64), shift))
+class _Insertion:
+    """Makes room for `added` tokens just before the first of each row of more than `crossover`."""
 
-    def moved(grid: Node, positions: Node) -> Node:
-        return Node("index", (grid, (rows, positions)), (*positions.shape, *grid.shape[2:]), grid.dtype)
-
-    def widened(flag: Node | None, for_added: bool = False) -> Node | None:
-        is_kept = (
-            is_inside if for_added else elementwise("logical_and", is_inside, elementwise("logical_not", is_added))
+    def __init__(self, layout: Node, added: int, crossover: int) -> None:
+        (batch, length), flags = layout.shape, cast(layout.args[0], torch.int64)
+        first, is_long = build.reduce("argmax", flags, 1), elementwise("gt", build.reduce("sum", flags, 1), crossover)
+        self._rows, old, new = (
+            reshape(build.arange(batch), (batch, 1)),
+            build.arange(length),
+            build.arange(length + added),
         )
-        return flag and elementwise("logical_and", moved(flag, sources), is_kept)
+        shift = elementwise("mul", cast(is_long, torch.int64), added)  # a short row only gets more padding
+        number = elementwise("sub", new, first)
+        self.is_added = _both(elementwise("ge", number, 0), elementwise("lt", number, shift))
+        passed = elementwise("minimum", elementwise("maximum", number, 0), shift)
+        self.number, sources = elementwise("minimum", passed, added - 1), elementwise("sub", new, passed)
+        self._is_inside = elementwise("lt", sources, cast(length, torch.int64))
+        self._sources = elementwise("minimum", sources, cast(length - 1, torch.int64))
+        self._places = elementwise(
+            "add", old, elementwise("mul", cast(elementwise("ge", old, first), torch.int64), shift)
+        )
+        real, wanted = layout.args
+        real = _both(self.widened(real), self._is_inside)
+        self.layout = build.token_layout(real, wanted and self.without_added(wanted), symbol("tokens_and_added"))
 
-    wider = build.token_layout(widened(layout.args[0], True), widened(layout.args[1]), symbol("tokens_and_added"))  # type: ignore[arg-type]
+    def _at(self, grid: Node, positions: Node) -> Node:
+        return Node("index", (grid, (self._rows, positions)), (*positions.shape, *grid.shape[2:]), grid.dtype)
 
-    def packed(grid: Node) -> Node:
-        return build.pack(reshape(grid, (*wider.shape, 1)), wider)
+    def widened(self, grid: Node) -> Node:
+        """An added token gets the values of the row's first, such as its position."""
+        return self._at(grid, self._sources)
+
+    def narrowed(self, grid: Node) -> Node:
+        return self._at(grid, self._places)
+
+    def without_added(self, flags: Node) -> Node:
+        return _both(self.widened(flags), _both(self._is_inside, elementwise("logical_not", self.is_added)))
+
+    def packed(self, grid: Node) -> Node:
+        return build.pack(reshape(grid, (*self.layout.shape, 1)), self.layout)
+
+
+def _both(x: Node, y: Node) -> Node:
+    return elementwise("logical_and", x, y)
+
+
+def with_global_tokens(graph: Graph, table: Node, crossover: int) -> Graph:
+    layout, start = entry(graph)
+    room, count = _Insertion(layout, table.shape[0], crossover), layout.attrs["count"]
 
     def recounted(value: Any) -> Any:
-        return wider.attrs["count"] if is_symbolic(value) and value == count else value
+        return value.xreplace({count: room.layout.attrs["count"]}) if is_symbolic(value) else value
+
+    def moved(node: Node) -> Node:
+        if node.op == "pack" and node.args[1] is layout:
+            return build.pack(room.widened(node.args[0]), room.layout)
+        if node.op == "unpack" and node.args[1] is layout:
+            return room.narrowed(build.unpack(node.args[0], room.layout, node.attrs["fill"]))
+        if node.op == "attention":
+            few = node.args[4]
+            queries = (
+                room.layout
+                if few is layout
+                else few.but(args=(room.without_added(few.args[0]), None), shape=room.layout.shape)
+            )
+            node = node.but(args=(*node.args[:4], queries, room.layout))
+        if node.op in ("token_layout", "constant") or not (count.is_Symbol or node.shape[:1] == (count,)):
+            return node
+        attrs = {name: map_leaves(recounted, attr) for name, attr in node.attrs.items()}
+        changed = node.but(args=map_leaves(recounted, node.args), shape=map_leaves(recounted, node.shape), attrs=attrs)
+        return node if (changed.args, changed.shape) == (node.args, node.shape) else changed
 
     offered = (node for node in graph.nodes if node.op != "input")
 
     def rule(node: Node) -> Node:
-        was = next(offered)
-        if node.op == "pack" and node.args[1] is layout:
-            node = build.pack(moved(node.args[0], sources), wider)
-        elif node.op == "unpack" and node.args[1] is layout:
-            return moved(build.unpack(node.args[0], wider, node.attrs["fill"]), places)
-        elif node.op == "attention" and node.args[4] is not layout:  # one query in each row
-            few = node.args[4].but(args=(widened(node.args[4].args[0]), None))
-            node = node.but(args=(*node.args[:4], few, wider))
-        elif node.op == "attention":
-            node = node.but(args=(*node.args[:4], wider, wider), shape=(wider.attrs["count"], node.shape[1]))
-        elif node.op != "token_layout" and node.shape[:1] == (count,):
-            node = node.but(args=map_leaves(recounted, node.args), shape=map_leaves(recounted, node.shape))
-        if was is not start:
+        node = moved(node)
+        if next(offered) is not start:
             return node
-        ids = reshape(packed(elementwise("minimum", number, added - 1)), node.shape[:1])
-        return elementwise("where", packed(is_added), build.embedding(table, ids), node)
+        added = build.embedding(table, reshape(room.packed(room.number), node.shape[:1]))
+        return elementwise("where", room.packed(room.is_added), added, node)
 
     return graph.rewrite(rule)
 
 
-def corrections(graph: Graph, trained_length: int) -> Tensor:
-    layout, start = entry(graph)
-    return torch.zeros(compute(layout.shape[1], graph.limits) - trained_length, start.shape[1])
+def corrections(graph: Graph) -> Tensor:
+    """For each position past the first tile."""
+    (layout, start), tile = entry(graph), max(x.attrs.get("pattern", [0])[0] for x in graph.find("attention"))
+    return torch.zeros(compute(layout.shape[1], graph.limits) - tile, start.shape[1])
 
 
 def with_corrections(graph: Graph, table: Node) -> Graph:

@@ -19,7 +19,7 @@ from graphopt.ir import Graph, Node, routing
 from graphopt.ir.build import constant, elementwise, linear, loads_of
 from graphopt.ir.ops import VIEWS
 from graphopt.ir.sizes import product
-from graphopt.passes.attention import row_lengths, suits_integers
+from graphopt.passes.attention import judged_lengths, suits_integers
 from graphopt.passes.base import Context, Pass
 from graphopt.passes.calibration import Activations, observe
 from graphopt.passes.harm import cheapest_cures, estimate_harm
@@ -69,7 +69,7 @@ class Int8(Pass):
         is_safe = self.ranges == "token" and self.smoothing != 0 and len(context.samples) > 0
         has_use = self.bits != 8 and 7 in narrow._bits(graph).values()
         is_wanted = has_use and (self.bits == 7 or (is_safe and context.seven_bits_are_faster()))
-        is_long = max(row_lengths(graph, context.judging), default=0) >= _LONG
+        is_long = max(judged_lengths(graph, context), default=0) >= _LONG
         attention_bits = self.attention_bits or (8 if is_long else 16)
         return dataclasses.replace(self, bits=7 if is_wanted else 8, attention_bits=attention_bits)
 

@@ -5,12 +5,14 @@ import torch
 from graphopt.ir import Graph, Node, build
 from graphopt.ir.blocks import EVERY, Pattern
 from graphopt.ir.sizes import floordiv, symbol
+from graphopt.passes import bigbird_extras
 
 BATCH, LENGTH = symbol("batch"), symbol("length")
 CASES = {
     "bigbird": ((4, 2, 24, 40), {"pattern": Pattern(20, (2, 0, EVERY, 1), first=2, dense_up_to=130)}),
-    "causal": ((2, 1, 64, 64), {"pattern": Pattern(72, (1, 0), window=0, last=0, dense_up_to=64), "right": 0}),
+    "causal": ((2, 1, 64, 64), {"pattern": Pattern(40, (1, 0), window=0, last=0, dense_up_to=64), "right": 0}),
     "checkpoint": ((2, 2, 5, 7), {"pattern": Pattern(6, (0, 0), dense_up_to=42, first_weight=4.0)}),
+    "wide": ((1, 1, 64, 64), {"pattern": Pattern(72, (0,), window=0)}),
     "band": ((3, 3, 33, 64), {"left": 70, "right": 9}),
 }
 
@@ -28,12 +30,16 @@ def sparse_graph(name, **more):
             (*parts, real), (Node("attention", args, (BATCH, LENGTH, heads * value_depth), torch.float32, attrs),)
         )
     layout, preference = build.token_layout(real, wanted, symbol(f"tokens_{name}")), []
-    if pattern := attrs.get("pattern"):
+    if (pattern := attrs.get("pattern")) and any(pattern.extras):
         blocks, table = floordiv(LENGTH + pattern.block - 1, pattern.block), torch.Generator().manual_seed(0)
         liked = build.constant(torch.randint(5, (1, heads, 20, 20), generator=table).float())  # with many ties
         preference = [build.narrow(build.narrow(liked, 2, 0, blocks), 3, 0, blocks)]
     args = (*(build.pack(part, layout) for part in parts), None, layout, layout, *preference)
     result = Node("attention", args, (layout.attrs["count"], heads * value_depth), torch.float32, attrs)
+    if name == "causal":
+        result = result.but(
+            args=(*args[:6], bigbird_extras.preference(result, pattern.block, "content", 0, Graph((), ())))
+        )
     return Graph((*parts, real, wanted), (build.unpack(result, layout, 0.0),))
 
 

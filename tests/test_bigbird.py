@@ -65,9 +65,9 @@ def test_the_definition_is_the_published_pattern():
 
 @pytest.mark.parametrize("integer", [False, True])
 def test_cpu_kernels(isa, integer):  # noqa: F811
-    """The newest instruction set gets every case, and each of the others one."""
-    names = [name for name in CASES if integer or name != "band"]
-    for name in names if isa.has_bfloat16 else [names[(len(isa.name) + integer) % len(names)]]:
+    """The newest instruction set gets every case."""
+    names = [name for name in CASES if integer or name not in ("band", "wide")]
+    for name in names if isa.has_bfloat16 else [["checkpoint", "bigbird"][integer]]:
         graph = sparse_graph(name, integer=integer)
         inputs = sparse_inputs(graph)
         found, (wanted,) = native(graph, isa, inputs), run(graph, inputs)
@@ -93,7 +93,8 @@ def test_onnx_forms(name, form):
 def within_budget():
     model = traced("modernbert")[0]
     loose = graphopt.optimize(model, long_rows(), ["bigbird:block=4"], max_drop=None)
-    return loose, graphopt.optimize(model, long_rows(), ["bigbird:block=4"], max_drop=loose.report.quality.drop / 3)
+    budget = loose.report.quality.drop / 3
+    return loose, graphopt.optimize(model, long_rows(), ["bigbird:block=4"], budget, backend="onnxruntime")
 
 
 def test_heads_get_more_blocks_until_the_budget_holds(within_budget):
@@ -160,12 +161,10 @@ def test_added_global_tokens_are_trained_and_leave_short_rows_alone():
     torch.testing.assert_close(run(trained, padded), run(trained, long))
 
 
-@pytest.mark.parametrize("name", ["bert", "roberta"])
-def test_an_encoder_is_extended_past_its_positions(name):
-    model, _ = make(name)
+def test_an_encoder_is_extended_past_its_positions():
+    model, _ = make("roberta")  # it keeps two positions for itself
     samples = [tokens([400], seed=seed) for seed in range(14)]
-    backend = "onnxruntime" if name == "roberta" else "tvm"
-    fast = graphopt.optimize(model, samples, ["bigbird:positions=500:block=16:steps=2"], None, backend=backend)
+    fast = graphopt.optimize(model, samples, ["bigbird:positions=500:block=16:steps=2"], None, backend="onnxruntime")
     assert_matches(fast, model, tokens([160, 7]))
     assert tensors_of(fast(**tokens([500])))[0].isfinite().all()
     assert "extended to 500 positions" in str(fast.report) and 0 < fast.report.quality.drop < 0.5

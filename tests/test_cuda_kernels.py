@@ -134,8 +134,8 @@ def test_attention(gpu):
 
 @functools.cache
 def sparse_attentions(capability):
-    graphs = [sparse_graph("bigbird"), sparse_graph("causal", half=True), sparse_graph("checkpoint", half=True)]
-    return Built(graph := merged(graphs), capability, set(graph.nodes)), named([sparse_inputs(x, 203) for x in graphs])
+    graphs = [sparse_graph("bigbird"), *(sparse_graph(name, half=True) for name in ("causal", "checkpoint", "wide"))]
+    return Built(graph := merged(graphs), capability, set(graph.nodes)), named([sparse_inputs(x, 223) for x in graphs])
 
 
 @pytest.mark.parametrize("gpu", [HOPPER, REAL])
@@ -143,7 +143,7 @@ def test_block_sparse_attention(gpu):
     built, inputs = sparse_attentions(capability_of(gpu))
     with using(gpu):
         results = built.run_every_variant(inputs)
-    for found, wanted, error in zip(results, run(built.graph, inputs), (2e-5, 3e-3, 3e-3)):
+    for found, wanted, error in zip(results, run(built.graph, inputs), (2e-5, 3e-3, 3e-3, 3e-3)):
         torch.testing.assert_close(found, wanted, atol=error, rtol=0)
 
 
