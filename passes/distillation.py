@@ -149,7 +149,7 @@ class _Loss:
                     if is_scores
                     else _relative_error(found[counted], answer[counted])
                 )
-        rows = max((x.numel() // x.shape[-1] for x in wanted.values()), default=0)
+        rows = max((x.numel() // x.shape[-1] for x in wanted.values()), default=max(map(torch.numel, sample.values())))
         return total + sum(errors) / max(len(errors), 1), rows
 
 
