@@ -55,7 +55,8 @@ def measure(
             if node in read:
                 values[node] = value
 
-        (gradients,) = output_gradients(graph, list(preferences), sample, record, random, int(with_harm))
+        with torch.autograd.graph.saved_tensors_hooks(_halved, _restored):
+            (gradients,) = output_gradients(graph, list(preferences), sample, record, random, int(with_harm))
         for node, gradient in zip(preferences, gradients):
             liked, own = evaluate(preferences[node], values, sizes), own_pattern(node, pattern)
             for row, parts in enumerate(_rows(node, values, gradient)):
@@ -67,6 +68,16 @@ def measure(
         for node, kinds in preferences.items()
         if found[node, 0]
     }
+
+
+def _halved(x: Tensor) -> tuple[Tensor, torch.dtype]:
+    """What the backward pass needs of a long row takes gigabytes, and an estimate can do with bfloat16."""
+    is_large = x.requires_grad and x.dtype == torch.float32 and x.numel() > 2**20
+    return x.detach().bfloat16() if is_large else x.detach(), x.dtype
+
+
+def _restored(saved: tuple[Tensor, torch.dtype]) -> Tensor:
+    return saved[0].to(saved[1])
 
 
 def _rows(node: Node, values: Mapping[Node, Tensor], gradient: Tensor) -> list[list[Tensor]]:

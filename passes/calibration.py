@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from graphopt.errors import QualityError
-from graphopt.ir import Graph, Node, evaluate
+from graphopt.ir import Graph, Interner, Node, evaluate
 from graphopt.ir.interpreter import bind
 from graphopt.passes.base import Context
 
 _ROWS = 2048  # kept for each layer
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Activations:
     rows: Tensor  # some of them, in the samples' order
     low: Tensor  # of each channel, over all rows
@@ -24,7 +24,24 @@ class Activations:
 
 def observe(graph: Graph, context: Context) -> Mapping[Node, Activations]:
     """What enters each linear."""
-    return context.once(("activations", graph), lambda: _observe(graph, context))
+    return context.once(("activations", graph), lambda: _shared(graph, context))
+
+
+def _shared(graph: Graph, context: Context) -> Mapping[Node, Activations]:
+    """Long rows are slow to run, so graphs that differ only in a pass's block patterns are all seen without them."""
+
+    def dense(node: Node) -> Node | None:
+        attrs = {name: attr for name, attr in node.attrs.items() if name != "pattern"}
+        return node.but(args=node.args[:6], attrs=attrs) if "pattern" in node.attrs else None
+
+    def in_order() -> list[Activations | None]:
+        found = _observe(twin, context)
+        return [found.get(node.args[0]) for node in twin.find("linear")]
+
+    has_own = any("pattern" in node.attrs for node in (context.original or graph).nodes)
+    twin = graph if has_own else graph.rewrite(dense)
+    seen = context.once(("activations", *map(context.once("shared nodes", Interner), twin.outputs)), in_order)
+    return {node.args[0]: found for node, found in zip(graph.find("linear"), seen) if found}
 
 
 def _observe(graph: Graph, context: Context) -> Mapping[Node, Activations]:

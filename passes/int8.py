@@ -126,7 +126,7 @@ class Int8(Pass):
         smoothing = None
         if seen and len(graph.users[weight]) == 1:
             choose = partial(choose_smoothing, seen, weight.tensor, self.smoothing, self.ranges)
-            smoothing = context.once(("smoothing", self.ranges, self.smoothing, node), choose)
+            smoothing = context.once(("smoothing", self.ranges, self.smoothing, seen, weight), choose)
         elif seen and self.smoothing != 0:
             smoothing = centring(seen, weight.tensor)
         if smoothing:
@@ -192,7 +192,7 @@ def _weight(
         codes = round_weights(values / scale.clamp(min=1e-30)[:, None], limit, rows)
         return Node("dequantize_weight", (constant(codes), constant(scale)), values.shape, torch.float32)
 
-    return rounded() if smoothing else context.once(("int8 weight", bits, weight), rounded)  # tied ones stay one
+    return context.once(("int8 weight", bits, weight, smoothing), rounded)  # tied ones stay one
 
 
 def _fixed(seen: Activations, smoothing: Smoothing | None) -> Tensor:

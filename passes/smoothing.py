@@ -18,7 +18,7 @@ _FEW, _MANY = 2, 8  # outliers
 _WORTHWHILE = 0.7  # of the noise may remain, for more outliers to be worth their time
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Smoothing:
     centre: Tensor
     factor: Tensor

@@ -1,6 +1,7 @@
 """Block-sparse attention: its kernels, the pass, its presets, and Hugging Face's checkpoints."""
 
 import copy
+import dataclasses
 import functools
 import itertools
 
@@ -23,7 +24,7 @@ from graphopt.ir import evaluate, run
 from graphopt.ir.blocks import EVERY
 from graphopt.ir.interpreter import bind
 from graphopt.ir.sizes import compute, product, symbol
-from graphopt.passes import Context, parse
+from graphopt.passes import Context, Fuse, Int8, parse
 
 
 def long_rows(count=4):
@@ -212,3 +213,12 @@ def test_hugging_faces_checkpoints_match_at_any_length(tmp_path):
 def test_refusals(name, options, message):
     with pytest.raises(OptionError, match=message):
         BigBird(**options).apply(*traced(name)[1:])
+
+
+def test_every_pattern_is_calibrated_once_and_alike():
+    _, graph, context = traced("llama")
+    context, counts = dataclasses.replace(context, original=graph), (0, 2)
+    graphs = [Fuse().apply(BigBird(block=4, extra=x, choice="content").apply(graph, context), context) for x in counts]
+    first, second = ([x.args[1] for x in Int8(smoothing=0.5).apply(x, context).find("linear")] for x in graphs)
+    rounded = [x for x in first if x.op == "dequantize_weight"]
+    assert len(rounded) > 8 and set(rounded) <= set(second)
