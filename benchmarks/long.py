@@ -101,12 +101,11 @@ def planted(args: argparse.Namespace) -> None:
 
     train, test = (
         [row(x["text"]) for x in read(args.data, f"wikitext2/{part}") if len(encode(x["text"])) >= length][:rows]
-        for part, rows in (("train", 6), ("eval", 12))
+        for part, rows in (("train", 4), ("eval", 12))
     )
     variants = {
         "dense": (["int8:bits=8"], None),
         "itc": (["bigbird:preset=itc", "int8:bits=8"], None),
-        "content": (["bigbird:extra=3:choice=content", "int8:bits=8"], None),
         "budget": (["bigbird", "int8:bits=8"], args.max_drop),
     }
     for label in args.only or variants:
@@ -158,16 +157,8 @@ def extended(args: argparse.Namespace) -> None:
         show(label, fast, 4096, fast.report.quality)
 
 
-def presets(args: argparse.Namespace) -> None:
-    """How far each moves the token vectors of a small encoder, with blocks of 16 in rows of 512."""
-    model, samples = Head(hf.AutoModel.from_pretrained(MINILM), "last_hidden_state"), articles(args.data, "train", 512)
-    for options in ("preset=longformer", f"preset=etc:steps={args.steps}", "preset=itc", "extra=3:choice=content"):
-        fast = graphopt.optimize(model.eval(), samples, [f"bigbird:block=16:{options}"], max_drop=None)
-        print(f"{options:28}{fast.report.quality}", flush=True)
-
-
 def main() -> None:
-    studies = {study.__name__: study for study in (scaling, planted, extended, presets)}
+    studies = {study.__name__: study for study in (scaling, planted, extended)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=studies)
     parser.add_argument("--data", type=Path, default=Path.home() / ".cache/graphopt-data")
