@@ -89,6 +89,6 @@ def attend(
         if ends is not None:
             keys = (blocks[..., None] * size + torch.arange(size)).flatten(2)[:, :, None]
             mask = mask.where(keys < in_blocks(ends, size)[:, None, number], -torch.inf)
-        gathered = (x[rows, key_heads, blocks].flatten(2, 3) for x in (key, value))
-        results.append(F.scaled_dot_product_attention(queries, *gathered, mask, scale=scale))
+        own_keys, own_values = (x[rows, key_heads, blocks].flatten(2, 3) for x in (key, value))
+        results.append(F.scaled_dot_product_attention(queries, own_keys, own_values, mask, scale=scale))
     return torch.cat(results, 2)[:, :, :length]
