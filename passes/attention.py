@@ -33,7 +33,7 @@ class Attention(Pass):
 
 def row_lengths(graph: Graph, samples: Iterable[Mapping[str, Tensor]]) -> list[int]:
     """For each row of the samples, the most keys that any attention has in it."""
-    nodes, found = graph.find("attention"), []
+    nodes, found = graph.find("attention"), list[int]()
     for sample in samples:
         values, sizes = bind(graph, sample)
         layouts = evaluate({node.args[5] for node in nodes} - {None}, values, sizes)

@@ -84,8 +84,8 @@ class Survey:
         long = [x for x in context.samples if longest(x) > crossover] or context.judging or [context.example]
         for sample in sorted(long, key=longest, reverse=True):
             shorter = shortened(self.graph, sample, max(_MEASURED, 2 * crossover))
-            yield (sample := shorter if longest(shorter) > crossover else sample)
-            if (tokens := tokens + sum(row_lengths(self.graph, [sample]))) >= _MEASURED:
+            yield (taken := shorter if longest(shorter) > crossover else sample)
+            if (tokens := tokens + sum(row_lengths(self.graph, [taken]))) >= _MEASURED:
                 return
 
     def _curves(self, with_harm: bool = True) -> dict[str, Curves]:

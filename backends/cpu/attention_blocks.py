@@ -119,7 +119,7 @@ class BlockAttentionKernel(TokenTables):
             self.row * self.strides[-1] + (self.head * self.side + walk.own) * self.side
         )
         for number in loop(walk.count):
-            block = walk.step(number, own and own.__getitem__, loop)
+            block = walk.step(number, own.__getitem__ if own else None, loop)
             yield block, let(select(equal(block, 0) & ~walk.is_global, real(pattern.first_weight), real(1.0)))
 
     def _start(self, strip: Expr) -> None:

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import operator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -94,7 +95,7 @@ def with_key_blocks(lowered: Lowered) -> Lowered:
         slots = floordiv(spans.attrs["count"] + batch * spec.block, spec.block)
         blocks = Node("key_blocks", (), (slots, words), torch.int32, origin=step.writes[0].origin)
         dtypes[blocks] = blocks.dtype
-        alike = {"left": None, "right": None, "pattern": (spec.block,)}  # so that layers share one kernel
+        alike: dict[str, Any] = {"left": None, "right": None, "pattern": (spec.block,)}  # layers share one kernel
         reads = [*step.reads[1:3], step.reads[5]]
         steps.append(Step(KeyBlocks(**fields | alike), reads, [blocks], batch, length * words, [length]))
         steps.append(dataclasses.replace(step, kernel=spec, reads=[*step.reads, Read(blocks)]))
