@@ -170,14 +170,14 @@ def graphopt(work: Workload, folder: Path, threads: int, passes: list[str] | Non
     return lambda batch: model(**batch)
 
 
-def graphopt_bigbird(work: Workload, folder: Path, threads: int) -> Runner:
+def graphopt_lossy(work: Workload, folder: Path, threads: int, name: str) -> Runner:
     """May lose 2% of the task's score."""
 
     @torch.no_grad()
     def metric(model: Any) -> float:
         return work.validation.score([model(**tensors(batch)).numpy() for batch in work.validation.batches])
 
-    return graphopt(work, folder, threads, ["bigbird", "int8"], max_drop=0.02, metric=work.validation and metric)
+    return graphopt(work, folder, threads, [name, "int8"], max_drop=0.02, metric=work.validation and metric)
 
 
 def graphopt_onnx(work: Workload, folder: Path, threads: int) -> Runner:
@@ -204,7 +204,8 @@ PEERS: dict[str, Callable[[Workload, Path, int], Runner]] = {
 OURS: dict[str, Callable[[Workload, Path, int], Runner]] = {
     "graphopt": partial(graphopt, passes=None),
     "graphopt-8-bits": partial(graphopt, passes=["int8:bits=8"]),
-    "graphopt-bigbird": graphopt_bigbird,
+    "graphopt-bigbird": partial(graphopt_lossy, name="bigbird"),
+    "graphopt-experts": partial(graphopt_lossy, name="experts"),
     "graphopt-onnx": graphopt_onnx,
     "graphopt-exact": partial(graphopt, passes=[]),
 }

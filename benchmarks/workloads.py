@@ -79,8 +79,9 @@ def classify(data: Path, checkpoint: str, size: int) -> Workload:
 
     model = Head(hf.AutoModelForSequenceClassification.from_pretrained(checkpoint), "logits")
     samples = encode(checkpoint, shuffled(read(data, "sst2/train")), size)
+    validation = scored(read(data, "sst2/valid"), 32) if (data / "sst2/valid.jsonl").exists() else None
     test = scored(shuffled(read(data, "sst2/eval")), size)
-    return Workload(checkpoint, model, "accuracy", samples, test)
+    return Workload(checkpoint, model, "accuracy", samples, test, validation)
 
 
 def embed(data: Path, checkpoint: str) -> Workload:
@@ -105,7 +106,7 @@ def embed(data: Path, checkpoint: str) -> Workload:
     model = Head(hf.AutoModel.from_pretrained(checkpoint), "mean")
     train = shuffled(read(data, "stsb/train"))
     samples = encode(checkpoint, sentences(train[1000:]), 32)
-    return Workload(checkpoint, model, "spearman", samples, scored(read(data, "stsb/eval")))
+    return Workload(checkpoint, model, "spearman", samples, scored(read(data, "stsb/eval")), scored(train[:1000]))
 
 
 def rerank(data: Path, checkpoint: str) -> Workload:
@@ -126,7 +127,7 @@ def rerank(data: Path, checkpoint: str) -> Workload:
     model = Head(hf.AutoModelForSequenceClassification.from_pretrained(checkpoint), "logits")
     train = read(data, "squad/train")
     samples = scored(train[200:], 200).batches
-    return Workload(checkpoint, model, "MRR", samples, scored(read(data, "squad/eval"), 100))
+    return Workload(checkpoint, model, "MRR", samples, scored(read(data, "squad/eval"), 100), scored(train[:200], 100))
 
 
 def fill(data: Path, checkpoint: str, length: int) -> Workload:

@@ -24,7 +24,8 @@ class Activations:
 
 def observe(graph: Graph, context: Context) -> Mapping[Node, Activations]:
     """What enters each linear."""
-    return context.once(("activations", graph), lambda: _shared(graph, context))
+    how = _observe if graph.find("dispatch") else _shared  # sharing would keep every try's experts in memory
+    return context.once(("activations", graph), lambda: how(graph, context))
 
 
 def _shared(graph: Graph, context: Context) -> Mapping[Node, Activations]:
