@@ -25,6 +25,7 @@ def splits() -> dict[str, list[dict]]:
         found[f"stsb/{ours}"] = [
             {"text": row["sentence1"], "text_pair": row["sentence2"], "label": 5 * row["score"]} for row in stsb[theirs]
         ]
+    found["sst2/valid"] = [{"text": row["text"], "label": row["label"]} for row in sst2["test"]][:911]
     return found
 
 

@@ -79,7 +79,7 @@ def classify(data: Path, checkpoint: str, size: int) -> Workload:
 
     model = Head(hf.AutoModelForSequenceClassification.from_pretrained(checkpoint), "logits")
     samples = encode(checkpoint, shuffled(read(data, "sst2/train")), size)
-    validation = scored(read(data, "sst2/valid"), 32) if (data / "sst2/valid.jsonl").exists() else None
+    validation = scored(read(data, "sst2/valid"), 32)
     test = scored(shuffled(read(data, "sst2/eval")), size)
     return Workload(checkpoint, model, "accuracy", samples, test, validation)
 
