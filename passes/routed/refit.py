@@ -108,7 +108,9 @@ class Refit(Pass):
 
     def _tokens(self, graph: Graph, context: Context) -> int:
         needed = self._tokens_needed(graph)
-        tokens = int(self.tokens or max(needed, min(self._tokens_wanted(graph, context), _affordable(graph, context))))
+        breadth = 3 * self.keep if isinstance(self.keep, float) else 1  # wide layers have more weights to fit
+        affordable = _affordable(graph, context) * min(max(breadth, 1), 1.5)
+        tokens = int(self.tokens or max(needed, min(self._tokens_wanted(graph, context), affordable)))
         if tokens < needed:
             raise OptionError(f"{self.name} needs {needed:,} tokens to fit to, so tokens cannot be {tokens:,}")
         if (found := max(gather(graph, context, tokens).rows.values())) < needed:
