@@ -36,7 +36,7 @@ class ComplexRotary(nn.Module):
 
 
 FOR_ONNX_RUNTIME = {
-    "topk": Function(lambda x: x.topk(3)),
+    "topk": Function(lambda x: x.topk(3, largest=False)),
     "nonzero": Function(lambda x: ((x > 1).nonzero(), x * (x > 0).sum().item())),
     "cond": Function(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))),
     "upsample": Function(lambda x: F.interpolate(x[:, None], scale_factor=2, mode="bilinear")),
@@ -59,6 +59,13 @@ def test_an_op_without_a_kernel_sends_the_model_to_onnx_runtime(op, tmp_path):
     fast.export_onnx(tmp_path / "model.onnx")
     check(from_file(tmp_path / "model.onnx"), model)
     assert not any(b"site-packages" in file.read_bytes() for file in tmp_path.rglob("*.*"))
+
+
+def test_the_highest_few_of_a_short_axis_need_no_other_runtime(tmp_path):
+    fast = graphopt.optimize(model := Function(lambda x: x.topk(3)), SAMPLES, passes=[])
+    assert fast.backend == "tvm"
+    fast.export_onnx(tmp_path / "model.onnx")
+    check(fast, model), check(from_file(tmp_path / "model.onnx"), model)
 
 
 def test_the_rest_of_such_a_model_is_still_optimised():
