@@ -12,6 +12,7 @@ from torch import Tensor
 from graphopt.errors import OptionError, QualityError
 from graphopt.ir import Graph, Node, evaluate
 from graphopt.ir.interpreter import bind
+from graphopt.ir.ops import MASKED
 from graphopt.report import Quality
 from graphopt.runtime import outputs
 from graphopt.runtime.model import Model
@@ -21,7 +22,6 @@ from graphopt.tracing.original import Inputs, Original
 Metric = Callable[[Any], float]
 Sums = dict[str, float]
 KINDS = ("scores", "values")
-MASKED = 1e8  # larger than any real score or value
 
 
 class Tally:

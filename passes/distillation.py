@@ -18,6 +18,7 @@ from torch import Tensor
 from graphopt.errors import OptionError
 from graphopt.ir import Graph, Node, evaluate, run
 from graphopt.ir.interpreter import bind
+from graphopt.ir.ops import MASKED
 from graphopt.ir.trainable import TrainableGraph, weights_of
 from graphopt.passes.base import Context, Pass
 from graphopt.passes.rough import RoughProducts
@@ -27,7 +28,6 @@ Inputs = Mapping[str, Tensor]
 _MOST_CALLS = 20_000
 _STEP_ROWS = 512  # small calls add up to a step
 _WARM_UP = 0.1  # of the training
-_MASKED = 1e8
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ class _Loss:
         total = torch.zeros(())
         for number, (found, answer) in enumerate(zip(model(sample, compare), answers)):
             if answer.is_floating_point():
-                counted = real.get(number, torch.tensor(True)) & (answer.abs() < _MASKED)
+                counted = real.get(number, torch.tensor(True)) & (answer.abs() < MASKED)
                 is_scores = self.context.kinds[number : number + 1] == ["scores"]
                 total = total + (
                     _divergence(found, answer, counted)
@@ -158,5 +158,5 @@ def _relative_error(found: Tensor, wanted: Tensor) -> Tensor:
 
 
 def _divergence(found: Tensor, wanted: Tensor, counted: Tensor) -> Tensor:
-    new, old = (x.masked_fill(~counted, -_MASKED)[counted.any(-1)].log_softmax(-1) for x in (found, wanted))
+    new, old = (x.masked_fill(~counted, -MASKED)[counted.any(-1)].log_softmax(-1) for x in (found, wanted))
     return (old.exp() * (old - new)).sum() / max(len(old), 1)

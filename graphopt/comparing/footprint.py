@@ -1,12 +1,12 @@
 """The memory that a piece of work adds to this process at its peak."""
 
-import ctypes
 import mmap
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
 from graphopt.comparing.timing import no_collecting
+from graphopt.runtime.memory import give_back
 
 _INTERVAL = 0.0005
 
@@ -14,8 +14,7 @@ _INTERVAL = 0.0005
 @no_collecting()
 def peak_bytes(work: Callable[[], object]) -> int:
     """Sampled, since the system's own high-water mark belongs to the whole process and counts libraries' pages."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # or memory that others freed would come unseen
-        trim(0)
+    give_back()  # or memory that others freed would come unseen
     done, before = threading.Event(), _private_bytes()
     peak = before
 

@@ -37,6 +37,7 @@ ELEMENTWISE = frozenset(
 REDUCTIONS = frozenset({"sum", "mean", "prod", "amax", "amin", "argmax", "argmin"})  # one `dim`, which is kept
 VIEWS = frozenset({"reshape", "permute", "expand", "slice"})
 MATMULS = frozenset({"matmul", "linear", "ffn", "experts", "attention"})
+MASKED = 1e8  # larger than any real score or value
 
 # A token layout gives each position of a [batch, length] grid a role. A query-only token is padding that the model
 # reads on purpose (position 0 of a left-padded row): it is computed, but no token attends to it.

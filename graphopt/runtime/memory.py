@@ -1,6 +1,7 @@
 """Memory that comes straight from the system, so that it is aligned, on huge pages, and given back when dropped."""
 
 import contextlib
+import ctypes
 import mmap
 
 import numpy as np
@@ -26,3 +27,9 @@ def allocate(size: int) -> np.ndarray:
 
 def address(array: np.ndarray) -> int:
     return array.__array_interface__["data"][0]
+
+
+def give_back() -> None:
+    """Returns freed memory to the system. glibc would keep the holes that tensors of middling size leave."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -1,6 +1,5 @@
 """Runs a graph on many samples a layer at a time, so that a layer can be fitted and changed before the next is run."""
 
-import ctypes
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 from graphopt.ir import Graph, Node, ancestry, evaluate
 from graphopt.ir.interpreter import bind_all
 from graphopt.passes.rough import RoughProducts
+from graphopt.runtime.memory import give_back
 
 
 class Replay:
@@ -39,10 +39,4 @@ class Replay:
             for number, (values, sizes) in enumerate(self._calls):
                 found = evaluate([replacements.get(x, x) for x in kept], values, sizes)
                 self._calls[number] = dict(zip(kept, found)), sizes
-        _give_back_memory()
-
-
-def _give_back_memory() -> None:
-    """Many tensors of middling size leave holes that glibc keeps, which add up to gigabytes."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+        give_back()  # or the holes add up to gigabytes
