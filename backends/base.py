@@ -1,7 +1,7 @@
 """What `optimize` asks of a back end."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -19,12 +19,14 @@ class Job:
     samples: Sequence[Mapping[str, Tensor]]  # to observe ranges on; nothing of them may be saved
     threads: int
     is_exact: bool  # no lossy pass changed the graph, so results must match float32
+    parts: Mapping[str, Graph] = field(default_factory=dict)  # more graphs on the same weights, which generate
 
 
 class Backend:
     """Its constructor refuses a machine that it cannot work on, before any work is done."""
 
     has_int8 = True
+    cache_bits: tuple[int, ...] = (8, 32)  # in which it can keep keys and values
 
     def seven_bits_are_faster(self) -> bool:
         return False

@@ -7,6 +7,7 @@ from graphopt.ir.sizes import is_static, product, quotient
 
 _TABLES = (*NUMBERINGS, *ROW_TABLES)
 _ALWAYS_STORED = {"input", "linear", "attention", "norm", "quantize", "minmax", "cumsum", *REDUCTIONS, *_TABLES}
+_ALWAYS_STORED |= {"cached_attention"}
 _FREE = {*VIEWS, "pack", "unpack", "arange", "windows", "dequantize_weight"}  # cost no more than a load
 
 
@@ -37,6 +38,9 @@ def direct_reads(node: Node) -> list[Node] | None:
         return rows + ([columns_of(residual)[0]] if residual else starts)
     if node.op == "attention":
         return [columns_of(x)[0] for x in node.args[:3]] + [base(x) for x in node.args[3:] if x]
+    if node.op == "cached_attention":
+        parts = (part for x in node.operands[1:] for part in (x.args if x.op == "dequantize" else [x]))
+        return [columns_of(node.args[0])[0], *map(base, parts)]
     return [base(node.args[0])] if node.op in _TABLES else None
 
 

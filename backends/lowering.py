@@ -10,12 +10,14 @@ from torch import Tensor
 from graphopt.backends.fusion import base, columns_of, direct_reads, inlined, is_literal, stored_nodes
 from graphopt.backends.pairing import pair_sums
 from graphopt.backends.primitives import ROW_TABLES, is_integer, outliers_of, row_tables, to_primitives
-from graphopt.backends.steps import Attention, Layout, Matmul, Matrix, Read, Routes, Rows, Step
+from graphopt.backends.steps import Attention, CachedAttention, Layout, Matmul, Matrix, Read, Routes, Rows, Step
 from graphopt.ir import Graph, Node, Size, build, evaluate
 from graphopt.ir.ops import ELEMENTWISE, REDUCTIONS
-from graphopt.ir.sizes import is_static, product
+from graphopt.ir.sizes import floordiv, is_static, product
 
 _ELEMENT_WORK = 12  # what one elementwise op costs, next to a product in a matmul
+_FETCH_ROWS = 8  # reading a weight from memory takes about as long as multiplying so many rows by it
+Derived = dict[Hashable, Node]
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,8 @@ class Lowered:
     counts: dict[Size, Size]  # the sizes that a layout finds as it runs, and the most that each can be
 
 
-def lower(graph: Graph) -> Lowered:
-    return Lowering(graph).lowered()
+def lower(graph: Graph, derived: Derived | None = None) -> Lowered:
+    return Lowering(graph, derived).lowered()
 
 
 def _with_own_outputs(graph: Graph) -> Graph:
@@ -52,19 +54,21 @@ def _columns(weight: Node, bias: Node | None, outlier_weights: Node | None = Non
 
 
 class Lowering:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, derived: Derived | None = None) -> None:
+        """Graphs that are given one `derived` share the constants that are worked out from their weights."""
         primitives, self.originals = to_primitives(graph)
         self.graph = _with_own_outputs(primitives)
         self.stored = stored_nodes(self.graph)
         layouts = self.graph.find("token_spans")
         self.counts = {x.attrs["count"]: product(x.args[0].shape) for x in layouts if x.attrs["count"] != x.shape[0]}
+        self.counts |= {x.shape[0]: x.shape[0] for x in self.graph.find("cached_attention")}
         self.groups = self._groups()
         self.dtypes = self._dtypes()
-        self.derived: dict[Hashable, Node] = {}
+        self.derived = {} if derived is None else derived
 
     def lowered(self) -> Lowered:
         makers = {"linear": self._matmul, "attention": self._attention, "token_spans": self._layout}
-        makers["expert_starts"] = self._routes
+        makers |= {"expert_starts": self._routes, "cached_attention": self._cached_attention}
         steps = [
             makers[node.op](node) if node.op in makers else self._rows(roots) for node, roots in self.groups.items()
         ]
@@ -138,6 +142,7 @@ class Lowering:
             starts and Read(starts),
         ]
         work = product(weight.shape) // (experts or 1) // (4 if bounds else 1)
+        work += floordiv(work * _FETCH_ROWS, rows) if rows in self.counts and self.counts[rows] == rows else 0
         return Step(kernel, [x for x in reads if x], [node], rows, work)
 
     def _derived(self, make: Callable[..., Tensor], *sources: Node | None) -> Node:
@@ -160,6 +165,15 @@ class Lowering:
         others = [Read(base(x)) for x in (*tables, bias, *preference) if x]
         work = (queries + 8) * (keys + 16) * 2 * node.shape[-1]
         return Step(kernel, [*reads, *others], [node], batch, work, [queries, *strides])
+
+    def _cached_attention(self, node: Node) -> Step:
+        query, keys, values, own, _, entries, _, bias = node.args
+        matrix, read = self._matrix(query)
+        depths, kinds = (keys.shape[2], values.shape[2]), (keys.op == "dequantize", bool(own), bool(bias))
+        kernel = CachedAttention(matrix, depths, keys.shape[1], *kinds, **node.attrs)
+        rows, width = entries.shape
+        reads = [read, *map(Read, (direct_reads(node) or [])[1:])]
+        return Step(kernel, reads, [node], rows, 4 * width * node.shape[1], [width])
 
     def _layout(self, spans: Node) -> Step:
         roles, count = spans.args[0], spans.attrs["count"]

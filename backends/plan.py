@@ -13,7 +13,7 @@ import sympy
 
 from graphopt.backends.fusion import base
 from graphopt.backends.lowering import Lowered
-from graphopt.backends.steps import Attention, Layout, Matmul, Routes, Rows, Step
+from graphopt.backends.steps import Attention, CachedAttention, Layout, Matmul, Routes, Rows, Step
 from graphopt.ir import Node, Size
 from graphopt.ir.serial import Constants
 from graphopt.ir.sizes import plain, product, quotient, symbol
@@ -21,7 +21,7 @@ from graphopt.ir.text import dtype_name
 
 _BLOCK_ROWS = 120  # enough to use each weight many times; few enough for the second-level cache
 # Pieces for each thread. In attention, rows differ in length.
-_SHARES = {Matmul: 1, Rows: 1, Attention: 8, Layout: 0, Routes: 0}
+_SHARES = {Matmul: 1, Rows: 1, Attention: 8, CachedAttention: 2, Layout: 0, Routes: 0}
 
 
 def plan(lowered: Lowered, constants: Constants, in_blocks: bool = True) -> dict[str, Any]:
@@ -54,7 +54,10 @@ def plan(lowered: Lowered, constants: Constants, in_blocks: bool = True) -> dict
     described = [{"block": stage.block, "steps": [*map(describe, stage.steps)]} for stage in stages]
     return {
         "inputs": [node.attrs["name"] for node in lowered.inputs],
-        "outputs": [{"dtype": dtype_name(node.dtype), "shape": [*map(str, node.shape)]} for node in lowered.outputs],
+        "outputs": [
+            {"dtype": dtype_name(node.dtype), "shape": [_at_most(size, lowered) for size in node.shape]}
+            for node in lowered.outputs
+        ],
         "sizes": [_at_most(value, lowered) for value in sizes],
         "slots": [_at_most(value, lowered) for value in memory.slots],
         "stages": described,

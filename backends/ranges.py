@@ -1,6 +1,6 @@
 """Which tensors fit float16, as far as the samples show."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -22,3 +22,13 @@ def fitting_float16(graph: Graph, samples: Iterable[Mapping[str, Tensor]]) -> se
     for sample in samples:
         run(graph, sample, record)
     return {node for node, fit in fits.items() if fit}
+
+
+def twins_fitting(part: Graph, graph: Graph, fitting: Container[Node]) -> set[Node]:
+    """The same for a graph that was derived from this one, and has its layers on other rows."""
+
+    def kind(node: Node) -> object:
+        return node if node.op == "constant" else (node.op, node.origin, node.shape[-1:])
+
+    safe = {kind(x) for x in graph.nodes} - {kind(x) for x in graph.nodes if x not in fitting}
+    return {node for node in part.nodes if kind(node) in safe}

@@ -1,4 +1,4 @@
-"""What lowering makes: calls of five kinds of kernel on buffers.
+"""What lowering makes: calls of a few kinds of kernel on buffers.
 
 A kernel's description holds all that its code depends on, so equal descriptions share one compiled kernel. Its
 operands are the step's reads, then its writes, then its sizes.
@@ -80,6 +80,24 @@ class Attention(Kernel):
     half: bool = False
     integer: bool = False
     pattern: tuple[Any, ...] | None = None  # the fields of a `Pattern`; it has a preference if it has extras
+
+
+@dataclass(frozen=True)
+class CachedAttention(Kernel):
+    """Reads query, the cache's keys and values, [the rows' own], entries, counts and [bias]. Its size is their width.
+
+    If it is quantized, each key or value is codes and then bounds.
+    """
+
+    query: Matrix
+    depths: tuple[int, int]  # of a key and of a value
+    key_heads: int
+    quantized: bool
+    has_own: bool
+    has_bias: bool
+    heads: int
+    scale: float
+    left: int | None = None
 
 
 @dataclass(frozen=True)

@@ -67,10 +67,8 @@ def optimize(
     building = Building(graph, signature, context, judge, max_drop, files, threads, progress)
     recipe = _settled(asked, building.graph_after, context, must_change=bool(passes))
     chosen, best = building.fastest(recipe, backends)
-    job, fast, speed = building.job(best.graph), best.model, None
-    if best.seconds is None:
-        fast = building.model(job, chosen.build(job))
-    else:
+    job, (fast, views), speed = building.job(best.graph), building.finished(best, chosen), None
+    if best.seconds is not None:
         seconds = judge.time(fast, len(judging)) if machine.device == "cuda" else best.seconds  # a first pass tunes
         speed = Speed(judge.original_seconds, seconds, threads, fast.runner.processor, fast.instruction_set)
     report = Report(
@@ -82,7 +80,7 @@ def optimize(
         original_bytes=sum(x.nbytes for x in (*model.parameters(), *model.buffers())),
         bytes=sum(x.nbytes for x in {node.tensor for node in best.graph.find("constant")}),
         warnings=summary.moved_embeddings(best.graph, best.quality),
-        views=building.views(best.recipe, chosen),
+        views=building.views(best.recipe, chosen) | views,
     )
     fast.files |= {"report.json": to_bytes(report.to_json()), "recipe.json": to_bytes(report.recipe)}
     fast.evidence = Evidence(judge, job.samples)

@@ -1,6 +1,7 @@
 """What a Hugging Face model needs around it, as files for its folder. None of them names a path."""
 
 import json
+from importlib import import_module
 from typing import Any
 
 from graphopt.errors import OptionError
@@ -17,7 +18,12 @@ def model_assets(model: Any) -> dict[str, bytes]:
         labels = [names[number] for number in sorted(names)]
         files["labels.json"] = to_bytes({"names": labels, "problem": getattr(config, "problem_type", None)})
     if hasattr(generation := getattr(model, "generation_config", None), "to_json_string"):
-        files["generation_config.json"] = generation.to_json_string().encode()  # type: ignore[union-attr]
+        settings = json.loads(generation.to_json_string())  # type: ignore[union-attr]
+        if "lang_to_id" in settings:  # so that a language can be given by its name
+            settings["language_codes"] = import_module(
+                "transformers.models.whisper.tokenization_whisper"
+            ).TO_LANGUAGE_CODE
+        files["generation_config.json"] = to_bytes(settings)
     return files
 
 

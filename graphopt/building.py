@@ -2,24 +2,27 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from graphopt.assets import to_bytes
 from graphopt.backends.base import Backend, Job
 from graphopt.budget import Budget, Candidate, Recipe
+from graphopt.decoding import Decoding, decoding_of, measured, roles_in
 from graphopt.errors import GraphError, GraphoptError, QualityError
 from graphopt.ir import Graph
 from graphopt.ir.serial import Constants, to_json
 from graphopt.passes import Context, Fuse, Pass, apply_all
 from graphopt.passes.routed.view import routed_view
 from graphopt.quality import Judge
+from graphopt.report import EXACT_DROP
 from graphopt.runtime.model import Model
 from graphopt.runtime.runner import Runner
 from graphopt.runtime.signature import Signature
 
 _CLEARLY = 0.9  # a second back end must take no more than this share of the first's time
+_CACHE_SHARE = 0.25  # of the budget
 
 
 def graph_after(graph: Graph, context: Context, steps: Recipe) -> Graph:
@@ -42,19 +45,23 @@ class Building:
     threads: int
     progress: Callable[[str], None]
 
+    def __post_init__(self) -> None:
+        self._roles = roles_in(self.graph, self.signature, self.context)
+
     def graph_after(self, steps: Recipe) -> Graph:
         return graph_after(self.graph, self.context, steps)
 
-    def job(self, graph: Graph) -> Job:
+    def job(self, graph: Graph, decoding: Decoding | None = None) -> Job:
         to_json(graph, constants := Constants())
-        samples = self.context.samples or self.judge.samples
-        return Job(graph, constants, self.signature, samples, self.threads, self._is_exact(graph))
+        samples, parts = self.context.samples or self.judge.samples, decoding.parts if decoding else {}
+        return Job(graph, constants, self.signature, samples, self.threads, self._is_exact(graph), parts)
 
     def _is_exact(self, graph: Graph) -> bool:
-        return graph.outputs == self.graph_after((Fuse(),)).outputs
+        return graph.outputs == self.graph_after((Fuse(),)).outputs and not graph.find("quantize")
 
-    def model(self, job: Job, runner: Runner) -> Model:
+    def model(self, job: Job, runner: Runner, decoding: Decoding | None = None) -> Model:
         described = {"graph": to_json(job.graph, job.constants), "signature": self.signature.to_json()}
+        described |= {"decoder": decoding.roles.to_json()} if decoding else {}
         return Model({**self.files, **{f"{name}.json": to_bytes(data) for name, data in described.items()}}, runner)
 
     def fastest(self, recipe: Recipe, backends: Sequence[Backend]) -> tuple[Backend, Candidate]:
@@ -72,6 +79,48 @@ class Building:
             f"{1e3 * ours:.3g} ms on tvm, {1e3 * theirs:.3g} ms on onnxruntime"
         )
         return (backends[1], second) if theirs < _CLEARLY * ours else (backends[0], first)
+
+    def finished(self, best: Candidate, backend: Backend) -> tuple[Model, dict[str, dict[str, Any]]]:
+        """The model to return, which generates if it can, and the view of that."""
+        decoding, views = None, {}
+        for decoding in self._decodings(best.graph, best.recipe, backend):
+            if decoding.refusal:
+                self.context.note(f"generate takes a whole forward pass for each token, as {decoding.refusal}")
+                break
+            model, is_real = self._built(best.graph, backend, decoding)
+            view = {"cache_bits": decoding.cache_bits, **measured(model, self.graph, self.judge.samples)}
+            if self._cache_holds(best, view):
+                views = {"decoding": view}
+                if is_real:
+                    return model, views
+                break
+        if not decoding and best.seconds is not None:
+            return best.model, views
+        job = self.job(best.graph, decoding)
+        return self.model(job, backend.build(job), decoding), views
+
+    def _decodings(self, graph: Graph, recipe: Recipe, backend: Backend) -> Iterator[Decoding]:
+        """From the fastest to the most careful."""
+        if not self._roles:
+            return
+        is_rounded = graph.find("quantize") and all(getattr(step, "cache_bits", 8) != 32 for step in recipe)
+        for bits in (bits for bits in backend.cache_bits if bits == 32 or is_rounded):
+            yield decoding_of(graph, self.signature, self._roles, bits)
+        reason = "with a cache its scores differ" if backend.cache_bits else "PyTorch runs it"
+        yield Decoding(self._roles, refusal=reason)
+
+    def _cache_holds(self, best: Candidate, view: Mapping[str, Any]) -> bool:
+        """A cache in float32 may add only the noise of rounding in another order. One in 8 bits must come cheap."""
+        added = view["stepped"] - view["forward"]
+        if view["cache_bits"] == 32:
+            return added <= EXACT_DROP + view["forward"]
+        budget = math.inf if self.max_drop is None else self.max_drop
+        return added <= min(_CACHE_SHARE * budget, budget - best.quality.drop)
+
+    def _built(self, graph: Graph, backend: Backend, decoding: Decoding | None) -> tuple[Model, bool]:
+        """A model to measure, and whether it is the real one and no stand-in."""
+        stand_in = backend.stand_in(job := self.job(graph, decoding))
+        return self.model(job, stand_in or backend.build(job), decoding), not stand_in
 
     def effective(self, recipe: Recipe) -> list[Pass]:
         """Without the passes that stepped back until they changed nothing, which a second build would refuse."""
@@ -104,13 +153,13 @@ class Building:
     def _attempt(self, backend: Backend, steps: Recipe) -> Candidate:
         self.progress("compiling")
         known = self.context.known()
-        job = self.job(self.graph_after(steps))
-        stand_in = backend.stand_in(job)
-        model = self.model(job, stand_in or backend.build(job))
+        graph = self.graph_after(steps)
+        decoding = next(self._decodings(graph, steps, backend), None) if self.judge.has_metric else None
+        model, is_real = self._built(graph, backend, decoding)
         self.progress("measuring")
         quality = self.judge(model, self.max_drop)
         release = functools.partial(self.context.forget, self.context.known() - known)
-        return Candidate(steps, job.graph, model, quality, None if stand_in else self.judge.seconds, release)
+        return Candidate(steps, graph, model, quality, self.judge.seconds if is_real else None, release)
 
     def _retreats(self, steps: Recipe, position: int) -> Sequence[Pass]:
         step, before = steps[position], steps[:position]

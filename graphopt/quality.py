@@ -82,6 +82,10 @@ class Judge:
                 judge._score = original_score(metric, original.scored)
         return judge
 
+    @property
+    def has_metric(self) -> bool:
+        return self._metric is not None
+
     def time(self, model: Model, calls: int = 8) -> float:
         """The seconds that the first few samples take."""
         start = time.perf_counter()

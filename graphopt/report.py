@@ -5,7 +5,7 @@ from typing import Any
 
 from graphopt.views import view_rows
 
-_EXACT_DROP = 1e-5
+EXACT_DROP = 1e-5
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Quality:
         errors = (
             measures.get("relative error", measures.get("KL divergence", 0)) for measures in self.outputs.values()
         )
-        return all(error <= _EXACT_DROP for error in errors)
+        return all(error <= EXACT_DROP for error in errors)
 
     def __str__(self) -> str:
         budget = "no budget" if self.max_drop is None else f"budget {self.max_drop:.2%}"

@@ -19,7 +19,7 @@ _GENERAL_SHARE = 0.005  # of the multiplications; the general kernel is far slow
 
 
 class _Interpreter(Backend):
-    has_int8 = False
+    has_int8, cache_bits = False, ()
 
     def build(self, job: Job) -> Runner:
         return InterpretedRunner(job.graph, job.constants.arrays())

@@ -39,6 +39,7 @@ class Int8(Pass):
     smoothing: float | None = None  # the share of each channel's spread that moves into the weights; None: chosen
     bits: int | None = None  # 8, or 7, which some processors multiply faster; None: 7 if this one does
     attention_bits: int | None = None  # 16, or 8, which is faster on long rows; None: 8 if the samples have those
+    cache_bits: int | None = None  # 32 keeps the keys and values of `generate` in float; None: 8 if that comes cheap
     keep_8_bits: tuple[str, ...] = ()
     keep_float: tuple[str, ...] = ()
 
@@ -55,6 +56,8 @@ class Int8(Pass):
             raise OptionError(f"int8's bits are 7 or 8, not {self.bits!r}")
         if self.attention_bits not in (None, 8, 16):
             raise OptionError(f"int8's attention_bits are 8 or 16, not {self.attention_bits!r}")
+        if self.cache_bits not in (None, 8, 32):
+            raise OptionError(f"int8's cache_bits are 8 or 32, not {self.cache_bits!r}")
         for option in ("keep_8_bits", "keep_float"):
             names = getattr(self, option)
             object.__setattr__(self, option, (names,) if isinstance(names, str) else tuple(names))

@@ -19,11 +19,11 @@ class RowSelection(Pass):
         for few in [node for node in graph.find("token_layout") if node.attrs["count"] == node.shape[0]]:
             roots = [node for node in graph.find("pack") if node.args[1] is few and node.args[0].op == "unpack"]
             if roots:
-                graph = _push(graph, roots, roots[0].args[0].args[1], few)
+                graph = push_selection(graph, roots, roots[0].args[0].args[1], few)
         return graph
 
 
-def _push(graph: Graph, roots: list[Node], every: Node, few: Node) -> Graph:
+def push_selection(graph: Graph, roots: list[Node], every: Node, few: Node) -> Graph:
     count, fewer = every.attrs["count"], few.attrs["count"]
 
     def has_tokens(node: Node) -> bool:
@@ -40,7 +40,8 @@ def _push(graph: Graph, roots: list[Node], every: Node, few: Node) -> Graph:
     for node in reversed(graph.nodes):
         if (
             has_tokens(node)
-            and node.op != "pack"
+            and node.op not in ("pack", "combine")  # which reads its rows in another order
+            and "pattern" not in node.attrs
             and all(reads_only_selected(user, node) for user in graph.users[node])
         ):
             moved.add(node)
@@ -60,5 +61,6 @@ def _push(graph: Graph, roots: list[Node], every: Node, few: Node) -> Graph:
         else:
             args = map_leaves(lambda arg: selected(arg) if isinstance(arg, Node) else arg, node.args)
             args = (args[0], (fewer, *node.shape[1:])) if node.op in ("reshape", "expand") else args
-        new[node] = node.but(args=args, shape=(fewer, *node.shape[1:]))
+        attrs = {name: attr for name, attr in node.attrs.items() if name != "integer"}  # that takes many queries
+        new[node] = node.but(args=args, shape=(fewer, *node.shape[1:]), attrs=attrs)
     return graph.replace({root: new[rows] for root in roots if (rows := root.args[0].args[0]) in new})

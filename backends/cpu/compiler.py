@@ -10,7 +10,7 @@ from graphopt.backends.cpu.attention_keys import with_key_blocks
 from graphopt.backends.cpu.isa import ISAS, Isa, Tile
 from graphopt.backends.cpu.library import build_library
 from graphopt.backends.cpu.tuning import fastest_tiles
-from graphopt.backends.lowering import lower
+from graphopt.backends.lowering import Derived, lower
 from graphopt.backends.plan import plan
 from graphopt.backends.steps import Kernel, Matmul, Matrix
 from graphopt.runtime import processor
@@ -28,13 +28,15 @@ class CpuBackend(Backend):
         return bool(isa.paired_tiles) and fastest_tiles(isa, [typical])[typical.name].paired
 
     def build(self, job: Job) -> Runner:
-        lowered, host = with_key_blocks(lower(job.graph)), host_isa()
-        kernels = {step.kernel.name: step.kernel for step in lowered.steps}
+        derived, host = Derived(), host_isa()
+        main, *parts = (with_key_blocks(lower(graph, derived)) for graph in (job.graph, *job.parts.values()))
+        kernels = {step.kernel.name: step.kernel for lowered in (main, *parts) for step in lowered.steps}
         tiles = fastest_tiles(host, [spec for spec in kernels.values() if isinstance(spec, Matmul)])
         libraries = {
             name: _builder(ISAS[name], kernels, tiles if name == host.name else {}) for name in processor.family()
         }
-        program = plan(lowered, job.constants)
+        program = plan(main, job.constants)
+        program["parts"] = {name: plan(lowered, job.constants) for name, lowered in zip(job.parts, parts)}
         weights = Weights.for_program(program, job.constants.arrays())
         return NativeRunner(program, libraries, weights, host.name, job.threads)
 

@@ -15,6 +15,7 @@ import tvm
 from graphopt.backends import cache
 from graphopt.backends.cpu.attention import AttentionKernel
 from graphopt.backends.cpu.attention_blocks import BlockAttentionKernel
+from graphopt.backends.cpu.attention_cache import CachedAttentionKernel
 from graphopt.backends.cpu.attention_keys import BlockAttention, KeyBlocks, KeyBlocksKernel
 from graphopt.backends.cpu.call import Call, kernel
 from graphopt.backends.cpu.driver import driver_functions
@@ -23,7 +24,7 @@ from graphopt.backends.cpu.layout import emit_layout, emit_routes
 from graphopt.backends.cpu.matmul import MatmulKernel, products_used
 from graphopt.backends.cpu.rows import RowsKernel
 from graphopt.backends.script import Function
-from graphopt.backends.steps import Attention, Kernel, Matmul, Routes, Rows
+from graphopt.backends.steps import Attention, CachedAttention, Kernel, Matmul, Routes, Rows
 from graphopt.errors import BuildError
 
 
@@ -57,6 +58,8 @@ def kernel_functions(isa: Isa, spec: Kernel, tile: Tile) -> list[Function]:
                 BlockAttentionKernel(spec, run).emit()
             case Attention():
                 AttentionKernel(spec, run).emit()
+            case CachedAttention():
+                CachedAttentionKernel(spec, run).emit()
             case Rows():
                 RowsKernel(spec, run).emit()
             case Routes():

@@ -1,7 +1,7 @@
 """A graph in, a program and its GPU kernels out."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from graphopt.backends.cuda.stand_in import StandIn
 from graphopt.backends.cuda.toolkit import OLDEST, Toolkit
 from graphopt.backends.lowering import Lowered
 from graphopt.backends.plan import plan
-from graphopt.backends.ranges import fitting_float16
+from graphopt.backends.ranges import fitting_float16, twins_fitting
 from graphopt.errors import UnsupportedError
 from graphopt.ir import Graph
 from graphopt.ir.serial import Constants
@@ -38,7 +38,8 @@ class CudaBackend(Backend):
     def build(self, job: Job) -> Runner:
         lowering = self._lowering(job)
         lowered = lowering.lowered()
-        program, modules = compile_program(self.toolkit, lowered, job.constants, job.signature.inputs)
+        parts = {name: x.lowered() for name, x in _parts(job, lowering).items()}
+        program, modules = compile_program(self.toolkit, lowered, job.constants, job.signature.inputs, parts)
         names = [stage["steps"][0]["kernel"] for stage in program["stages"]]
         program["check"], stored = probes(job, lowering, lowered.steps, names)
         weights = {name: array.copy() for name, array in job.constants.arrays().items()}
@@ -48,7 +49,7 @@ class CudaBackend(Backend):
         return runner
 
     def stand_in(self, job: Job) -> Runner | None:
-        return None if self.has_gpu else StandIn(job, self._lowering(job))
+        return None if self.has_gpu else StandIn(job, lowering := self._lowering(job), _parts(job, lowering))
 
     def notes(self, job: Job) -> list[str]:
         if self.has_gpu:
@@ -68,6 +69,13 @@ class CudaBackend(Backend):
         return self._last[1]
 
 
+def _parts(job: Job, main: CudaLowering) -> dict[str, CudaLowering]:
+    return {
+        name: CudaLowering(part, main.fitting and twins_fitting(part, job.graph, main.fitting), main.derived)
+        for name, part in job.parts.items()
+    }
+
+
 def _own_architecture() -> str:
     try:
         gpu = Gpu()
@@ -81,21 +89,32 @@ def _own_architecture() -> str:
 
 
 def compile_program(
-    toolkit: Toolkit, lowered: Lowered, constants: Constants, inputs: Iterable[Input] = ()
+    toolkit: Toolkit,
+    lowered: Lowered,
+    constants: Constants,
+    inputs: Iterable[Input] = (),
+    parts: Mapping[str, Lowered] = {},
 ) -> tuple[dict[str, Any], list[Module]]:
+    uses: list[Use] = []
+    program = _planned(lowered, constants, inputs, uses)
+    program["parts"] = {name: _planned(part, constants, (), uses) for name, part in parts.items()}
+    library = build_library(toolkit, uses)
+    machine = {"capability": toolkit.capability, "overlaps": toolkit.overlaps, "modules": len(library.modules)}
+    return {**program, **machine, "kernels": library.variants}, library.modules
+
+
+def _planned(lowered: Lowered, constants: Constants, inputs: Iterable[Input], uses: list[Use]) -> dict[str, Any]:
+    """Adds its kernels to `uses`."""
     program = plan(lowered, constants, in_blocks=False)
     first_input = FIRST_SIZE + len(program["sizes"])
     ids = {program["inputs"].index(entry.name): entry for entry in inputs if entry.below is not None}
     limits = tuple(
         (first_input + number, getattr(torch, entry.dtype), entry.below or 0) for number, entry in ids.items()
     )
-    begin = Begin(first_input + len(lowered.inputs) + len(lowered.outputs), limits)
-    uses = [Use(begin)]
+    uses.append(Use(begin := Begin(first_input + len(lowered.inputs) + len(lowered.outputs), limits)))
     for step, stage in zip(lowered.steps, program["stages"], strict=True):
         (described,) = stage["steps"]
         indirect = (number for number, x in enumerate(described["operands"]) if "input" in x or "output" in x)
         uses.append(Use(step.kernel, tuple(indirect)))
         described["kernel"] = uses[-1].name
-    library = build_library(toolkit, uses)
-    machine = {"capability": toolkit.capability, "overlaps": toolkit.overlaps, "modules": len(library.modules)}
-    return {**program, **machine, "kernels": library.variants, "begin": begin.name, "ids": list(ids)}, library.modules
+    return {**program, "begin": begin.name, "ids": list(ids)}

@@ -12,6 +12,7 @@ import tvm
 
 from graphopt.backends import cache
 from graphopt.backends.cuda.attention import AttentionKernel
+from graphopt.backends.cuda.attention_cache import CachedAttentionKernel
 from graphopt.backends.cuda.hopper import GroupMatmul
 from graphopt.backends.cuda.launch import Launch, kernel
 from graphopt.backends.cuda.layout import LayoutKernel, RoutesKernel, emit_begin
@@ -30,7 +31,7 @@ from graphopt.backends.cuda.specs import (
 )
 from graphopt.backends.cuda.tail import TailKernel
 from graphopt.backends.cuda.toolkit import Toolkit
-from graphopt.backends.steps import Kernel, Routes, Rows
+from graphopt.backends.steps import CachedAttention, Kernel, Routes, Rows
 from graphopt.errors import BuildError
 from graphopt.runtime.cuda.driver import Module
 
@@ -108,6 +109,8 @@ def _emit(spec: Kernel, tile: Tile, launch: Launch) -> None:
             NormKernel(spec, tile, launch).emit()
         case Rows() as spec, _:
             TailKernel(spec, launch).emit()
+        case CachedAttention() as spec, _:
+            CachedAttentionKernel(spec, launch).emit()
         case Begin() as spec, _:
             emit_begin(spec, launch)
         case Routes() as spec, _:

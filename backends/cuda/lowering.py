@@ -6,14 +6,14 @@ fit is multiplied in bfloat16, and stored so only if all its readers round it an
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Container
 
 import torch
 
 from graphopt.backends.cuda.script import VECTOR
 from graphopt.backends.cuda.specs import CudaAttention, CudaMatmul
 from graphopt.backends.fusion import base, columns_of, direct_reads, inlined
-from graphopt.backends.lowering import Lowering
+from graphopt.backends.lowering import Derived, Lowering
 from graphopt.backends.primitives import is_integer
 from graphopt.backends.steps import Read, Step
 from graphopt.ir import Graph, Node, routing
@@ -24,20 +24,20 @@ _NARROWEST = 16  # fewer outputs than this, as in a classifier's head, cost no t
 
 
 class CudaLowering(Lowering):
-    def __init__(self, graph: Graph, fitting: Collection[Node] | None) -> None:
+    def __init__(self, graph: Graph, fitting: Container[Node] | None, derived: Derived | None = None) -> None:
         """`fitting` has the nodes that fit float16. With None, everything stays float32."""
-        self._fitting, self._routers = fitting, routing.routers(graph)
-        super().__init__(graph)
+        self.fitting, self._routers = fitting, routing.routers(graph)
+        super().__init__(graph, derived)
 
     def _fits(self, node: Node) -> bool:
-        return self.originals.get(node) in (self._fitting or ())
+        return node in self.originals and self.originals[node] in (self.fitting or ())
 
     def operand_type(self, node: Node) -> torch.dtype:
         """In which a linear or an attention multiplies."""
         if node.op == "linear" and is_integer(node):
             return torch.uint8
         may_round = node.attrs.get("half") if node.op == "attention" else node.shape[-1] >= _NARROWEST
-        if self._fitting is None or not may_round or self.originals.get(node) in self._routers:
+        if self.fitting is None or not may_round or self.originals.get(node) in self._routers:
             return torch.float32
         operands = node.args[: 3 if node.op == "attention" else 2]
         return torch.float16 if all(self._fits(columns_of(x)[0]) for x in operands) else torch.bfloat16
@@ -50,7 +50,7 @@ class CudaLowering(Lowering):
             for position, x in enumerate(direct_reads(node) or inlined(roots, self.stored)[1]):
                 wishes[x].add(self._wish(node, position, x))
         written = {root for roots in self.groups.values() for root in roots}
-        may_round = {node for node in written if self._fitting is not None and node in self.originals}
+        may_round = {node for node in written if self.fitting is not None and node in self.originals}
         return {
             node: self._storage(node, wishes[node]) if node in may_round and node.dtype == torch.float32 else node.dtype
             for node in self.stored
@@ -59,6 +59,8 @@ class CudaLowering(Lowering):
     def _wish(self, reader: Node, position: int, x: Node) -> torch.dtype | None:
         if reader.op == "attention":
             return self.operand_type(reader) if position < 3 else torch.float32
+        if reader.op == "cached_attention":
+            return torch.float32
         if reader.op == "linear" and position == 0:
             return self.operand_type(reader)
         if reader.op == "linear":  # its residual, or else the bounds and the outliers

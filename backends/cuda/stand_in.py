@@ -55,11 +55,16 @@ def _through(node: Node, dtype: torch.dtype | None) -> Node:
 class StandIn(Runner):
     instruction_set = "interpreter"
 
-    def __init__(self, job: Job, lowering: CudaLowering) -> None:
+    def __init__(self, job: Job, lowering: CudaLowering, parts: Mapping[str, CudaLowering]) -> None:
+        self._parts = {name: Rounded(job.parts[name], x) for name, x in parts.items()}
         self.threads, self._constants, self._rounded = job.threads, job.constants, Rounded(job.graph, lowering)
 
     def run(self, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int]) -> list[np.ndarray]:
-        return [x.numpy().copy() for x in self._rounded.run({name: torch.tensor(x) for name, x in inputs.items()})]
+        return self.run_part("", inputs)
+
+    def run_part(self, part: str, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        tensors = {name: torch.from_numpy(x) if x.flags.writeable else torch.tensor(x) for name, x in inputs.items()}
+        return [x.numpy().copy() for x in self._parts.get(part, self._rounded).run(tensors)]
 
     def weight(self, name: str) -> np.ndarray:
         return self._constants.arrays()[name].copy()

@@ -1,17 +1,19 @@
 """ONNX Runtime as a back end."""
 
-import numpy as np
 import onnx_ir as ir
 
 from graphopt.backends.base import Backend, Job
 from graphopt.backends.onnx.form import Form
 from graphopt.backends.onnx.prepare import for_cuda, halves, integer_linears, opened
 from graphopt.backends.onnx.translate import translate
-from graphopt.runtime.onnx import CPU, CUDA, OnnxRunner, is_available
+from graphopt.ir import Graph
+from graphopt.runtime.onnx import CPU, CUDA, MAIN, OnnxRunner, Program, is_available
 from graphopt.runtime.runner import Runner
 
 
 class OnnxBackend(Backend):
+    cache_bits = (32,)
+
     def __init__(self, device: str, builds_without_gpu: bool = False) -> None:
         self.device, self._is_absent = device, builds_without_gpu and not is_available(CUDA)
 
@@ -34,14 +36,17 @@ class OnnxBackend(Backend):
         return [note for note, applies in notes.items() if applies]
 
     def _runner(self, job: Job, provider: str) -> OnnxRunner:
-        graph, form = opened(job.graph), Form(self.device)
+        parts = {name: self._program(graph, job) for name, graph in job.parts.items()}
+        return OnnxRunner({MAIN: self._program(job.graph, job), **parts}, job.constants.arrays(), provider, job.threads)
+
+    def _program(self, whole: Graph, job: Job) -> Program:
+        graph, form = opened(whole), Form(self.device)
         if self.device == "cuda" and not job.is_exact:
             graph = for_cuda(graph)
-            form = Form("cuda", halves=halves(graph, job.samples))
+            form = Form("cuda", halves=halves(graph, job.samples) if whole is job.graph else frozenset())
         model, large = translate(graph, [f"result {number}" for number in range(len(graph.outputs))], form)
         external = [_leave_out(model.graph.initializers[name], job.constants.name(x)) for name, x in large.items()]
-        weights: dict[str, np.ndarray] = job.constants.arrays()
-        return OnnxRunner(ir.to_proto(model).SerializeToString(), weights, external, provider, job.threads)
+        return Program(ir.to_proto(model).SerializeToString(), external)
 
 
 def _leave_out(value: ir.Value, name: str) -> str:

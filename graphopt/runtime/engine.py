@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,8 @@ from graphopt.errors import InputError
 from graphopt.runtime import tables
 from graphopt.runtime.formulas import formulas
 from graphopt.runtime.memory import LINE, address, allocate, rounded
-from graphopt.runtime.team import Team
+from graphopt.runtime.runner import Bound
+from graphopt.runtime.team import Teams
 from graphopt.runtime.weights import Weights
 
 _KEPT_BYTES = 2**28  # a larger call's working memory is given back when it ends
@@ -32,8 +33,11 @@ def open_library(code: bytes) -> ctypes.CDLL:
 class Engine:
     """Any number of threads may call `run`. One at a time has the helpers, and the others each work alone."""
 
-    def __init__(self, program: Mapping[str, Any], library: ctypes.CDLL, weights: Weights, threads: int) -> None:
-        self.threads, self._library, self._weights, self._inputs = threads, library, weights, program["inputs"]
+    def __init__(
+        self, program: Mapping[str, Any], library: ctypes.CDLL, weights: Weights, threads: int | Teams
+    ) -> None:
+        self._teams = threads if isinstance(threads, Teams) else Teams(library, threads)
+        self._library, self._weights, self._inputs = library, weights, program["inputs"]
         self._dtypes = [np.dtype(output["dtype"]) for output in program["outputs"]]
         lists = [program["sizes"], program["slots"], *(output["shape"] for output in program["outputs"])]
         self._formulas = formulas(f"[{', '.join(texts)}]" for texts in lists)
@@ -47,8 +51,7 @@ class Engine:
         kernels = {step["kernel"] for stage in program["stages"] for step in stage["steps"]}
         self._scratch = max(map(self._scratch_bytes, kernels))
         self._run = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(("graphopt_run", library))
-        self._spare: list[np.ndarray] = []
-        self._team: Team | None = None
+        self._spare: list[tuple[np.ndarray, int]] = []
 
     def _scratch_bytes(self, kernel: str) -> int:
         answer = ctypes.c_int64()
@@ -80,19 +83,11 @@ class Engine:
 
     def run(self, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int]) -> list[np.ndarray]:
         """The inputs must be contiguous, of the program's types, and of the shapes that `sizes` give them."""
-        if self._team is None or self._team.process != os.getpid():  # threads do not survive a fork
-            self._team = Team(self._library, self.threads)
-        team = self._team
-        has_helpers = team.lock.acquire(blocking=False)
-        try:
-            return self._run_with(team, self.threads if has_helpers else 1, inputs, sizes)
-        finally:
-            if has_helpers:
-                team.lock.release()
+        return self.bind(inputs, sizes, ())(0)
 
-    def _run_with(
-        self, team: Team, threads: int, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int]
-    ) -> list[np.ndarray]:
+    def bind(self, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int], pools: Sequence[np.ndarray]) -> Bound:
+        """As `Runner.bind`. All that can be is worked out here, so that a call takes little Python."""
+        team, threads = self._teams.own(), self._teams.threads
         values, slots, *shapes = self._formulas({**sizes, "threads": threads})
         *starts, needed = itertools.accumulate(
             [rounded(size) + LINE for size in slots], initial=threads * self._scratch
@@ -101,24 +96,38 @@ class Engine:
             raise InputError(
                 f"a call with {dict(sizes)} needs {total / 2**30:.0f} GiB, more than there is; split the batch"
             )
-        outputs = [np.empty(shape, dtype) for shape, dtype in zip(shapes, self._dtypes)]
-        arena = self._arena(needed)
-        base = address(arena)
-        arrays = [*(inputs[name] for name in self._inputs), *outputs]
-        frame = np.array(
-            [0, 0, base, self._scratch, *values, *(base + start for start in starts), *map(address, arrays)]
-        )
-        self._run(team.address, threads, address(frame), *self._stages)
-        if len(arena) <= _KEPT_BYTES:
-            self._spare.append(arena)
-        if frame[tables.FAULT]:
-            raise InputError(tables.FAULT_MESSAGE)
-        return outputs
+        outputs = [np.empty(shape, dtype) for shape, dtype in zip(shapes[: len(shapes) - len(pools)], self._dtypes)]
+        arrays = [*(inputs[name] for name in self._inputs), *outputs, *pools]
+        frame = np.array([0, 0, 0, self._scratch, *values, *starts, *map(address, arrays)])
+        in_arena, ends = frame[self._firsts["slot"] : self._firsts["input"]], frame[len(frame) - len(pools) :]
+        origins, strides = ends.copy(), np.array([pool.strides[0] for pool in pools], np.int64)
+        where = address(frame)
 
-    def _arena(self, size: int) -> np.ndarray:
+        def run(first_row: int) -> list[np.ndarray]:
+            arena, base = self._arena(needed)
+            if moved := base - int(frame[tables.SCRATCH]):
+                frame[tables.SCRATCH], in_arena[:] = base, in_arena + moved
+            if first_row:
+                np.add(origins, strides * first_row, ends)
+            has_helpers = team.lock.acquire(blocking=False)
+            try:
+                self._run(team.address, threads if has_helpers else 1, where, *self._stages)
+            finally:
+                if has_helpers:
+                    team.lock.release()
+            if len(arena) <= _KEPT_BYTES:
+                self._spare.append((arena, base))
+            if frame[tables.FAULT]:
+                raise InputError(tables.FAULT_MESSAGE)
+            return arrays[len(self._inputs) :][: len(outputs)]  # which keeps all of them alive
+
+        return run
+
+    def _arena(self, size: int) -> tuple[np.ndarray, int]:
+        """With its address."""
         try:
-            if len(arena := self._spare.pop()) >= size:
-                return arena
+            if len((spare := self._spare.pop())[0]) >= size:
+                return spare
         except IndexError:
             pass
-        return allocate(size + size // 4)
+        return (arena := allocate(size + size // 4)), address(arena)

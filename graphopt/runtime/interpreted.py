@@ -16,6 +16,8 @@ from graphopt.runtime.weights_file import read_tensors, write_tensors
 
 
 class InterpretedRunner(Runner):
+    """It keeps no cache, so it generates with a whole forward pass for each token."""
+
     home, backend, instruction_set = "interpreted", "pytorch", "pytorch"
 
     def __init__(self, graph: Graph, weights: Mapping[str, np.ndarray]) -> None:

@@ -11,6 +11,7 @@ from graphopt.errors import OptionError
 from graphopt.report import Export, Report
 from graphopt.runtime import processor
 from graphopt.runtime.folder import Folder, write_folder
+from graphopt.runtime.generating.decoder import Decoder
 from graphopt.runtime.outputs import Result, assemble, described
 from graphopt.runtime.runner import Runner
 from graphopt.runtime.signature import Signature
@@ -30,6 +31,16 @@ class Model:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return assemble(self.signature.structure, self.runner.call(self.signature, self.signature.named(args, kwargs)))
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """Writes on from the prompts, as a Hugging Face model does. It takes the inputs, and options such as
+        `max_new_tokens`, `num_beams`, `do_sample`, `seed` and `streamer`.
+        """
+        return self.decoder.generate(args, kwargs)
+
+    @functools.cached_property
+    def decoder(self) -> Decoder:
+        return Decoder(self.files, self.signature, self.runner)
 
     def eval(self) -> "Model":
         """Does nothing, so that evaluation code written for a `torch.nn.Module` runs as it is."""

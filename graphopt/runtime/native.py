@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ from graphopt.errors import FolderError
 from graphopt.runtime import processor
 from graphopt.runtime.engine import Engine, open_library
 from graphopt.runtime.folder import Folder
-from graphopt.runtime.runner import WEIGHTS, Contents, Runner
+from graphopt.runtime.runner import WEIGHTS, Bound, Contents, Runner
+from graphopt.runtime.team import Teams
 from graphopt.runtime.timed import TimedEngine
 from graphopt.runtime.weights import Weights
 from graphopt.runtime.weights_file import read_weights, write_weights
@@ -29,10 +30,16 @@ class NativeRunner(Runner):
         self._program, self._libraries, self._weights = json.dumps(program).encode(), libraries, weights
         self.instruction_set, self.threads = instruction_set, threads
         self._library = open_library(libraries[instruction_set]())
-        self._engine = Engine(program, self._library, weights, threads)
+        engine = functools.partial(
+            Engine, library=self._library, weights=weights, threads=Teams(self._library, threads)
+        )
+        self._engine, self._parts = engine(program), {name: engine(x) for name, x in program.get("parts", {}).items()}
 
     def run(self, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int]) -> list[np.ndarray]:
         return self._engine.run(inputs, sizes)
+
+    def bind(self, part: str, inputs: Mapping[str, Any], sizes: Mapping[str, int], pools: Sequence[Any]) -> Bound:
+        return self._parts[part].bind(inputs, sizes, pools)
 
     def timed_engine(self) -> TimedEngine:
         return TimedEngine(json.loads(self._program), self._library, self._weights)

@@ -3,8 +3,8 @@
 import functools
 import json
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime as ort
@@ -15,7 +15,7 @@ from graphopt.runtime.runner import WEIGHTS, Contents, Runner
 from graphopt.runtime.weights_file import read_tensors, write_tensors
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
-_MODEL, _SETTINGS = "program.onnx", "onnxruntime.json"
+MAIN, _SETTINGS = "program", "onnxruntime.json"
 _FATAL_ONLY = 4  # a failure is raised, and need not be logged as well
 
 
@@ -51,38 +51,42 @@ def run_session(session: Any, inputs: Mapping[str, np.ndarray]) -> list[np.ndarr
         raise InputError(f"with these inputs the model fails in ONNX Runtime: {error}") from error
 
 
-class OnnxRunner(Runner):
-    """`program` is an ONNX model without its large initializers, which are the weights named in `external`."""
+class Program(NamedTuple):
+    model: bytes  # without its large initializers
+    external: list[str]  # the weights that those are
 
+
+class OnnxRunner(Runner):
     home, backend = "onnx", "onnxruntime"
 
     def __init__(
-        self, program: bytes, weights: Mapping[str, np.ndarray], external: Sequence[str], provider: str, threads: int
+        self, programs: Mapping[str, Program], weights: Mapping[str, np.ndarray], provider: str, threads: int
     ) -> None:
-        self._program, self._weights, self._external = program, dict(weights), external
-        self.instruction_set, self.threads = provider, threads
-        self._sessions: dict[int, Any] = {}  # by process, as a session's threads do not survive a fork
+        self._programs, self._weights, self.instruction_set, self.threads = programs, dict(weights), provider, threads
+        self._sessions: dict[tuple[str, int], Any] = {}  # by process, as a session's threads do not survive a fork
+        self._value = functools.cache(lambda name: ort.OrtValue.ortvalue_from_numpy(weights[name]))
 
-    @functools.cached_property
-    def _values(self) -> list[Any]:
-        return [ort.OrtValue.ortvalue_from_numpy(self._weights[name]) for name in self._external]
-
-    def session(self) -> Any:
-        if os.getpid() not in self._sessions:
-            options = session_options(self.threads)
-            options.add_external_initializers(list(self._external), self._values)
-            self._sessions[os.getpid()] = open_session(self._program, options, self.instruction_set)
-        return self._sessions[os.getpid()]
+    def session(self, part: str = MAIN) -> Any:
+        if (key := (part, os.getpid())) not in self._sessions:
+            (model, external), options = self._programs[part], session_options(self.threads)
+            options.add_external_initializers(external, [*map(self._value, external)])
+            self._sessions[key] = open_session(model, options, self.instruction_set)
+        return self._sessions[key]
 
     def run(self, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int]) -> list[np.ndarray]:
         return run_session(self.session(), inputs)
+
+    def run_part(self, part: str, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        return run_session(self.session(part), inputs)
 
     def weight(self, name: str) -> np.ndarray:
         return self._weights[name].copy()
 
     def contents(self) -> Contents:
-        settings = json.dumps({"provider": self.instruction_set, "external": self._external}).encode()
-        return {_MODEL: self._program, _SETTINGS: settings, WEIGHTS: functools.partial(write_tensors, self._weights)}
+        parts = {name: program.external for name, program in self._programs.items()}
+        settings = json.dumps({"provider": self.instruction_set, "external": parts.pop(MAIN), "parts": parts}).encode()
+        models = {f"{name}.onnx": program.model for name, program in self._programs.items()}
+        return {**models, _SETTINGS: settings, WEIGHTS: functools.partial(write_tensors, self._weights)}
 
 
 class FileRunner(Runner):
@@ -102,7 +106,9 @@ class FileRunner(Runner):
 
 def open_runner(folder: Folder, threads: int) -> Runner:
     settings = json.loads(folder.read(_SETTINGS))
+    externals = {MAIN: settings["external"], **settings.get("parts", {})}
+    programs = {name: Program(folder.read(f"{name}.onnx"), external) for name, external in externals.items()}
     with folder.open(WEIGHTS) as file:
-        runner = OnnxRunner(folder.read(_MODEL), read_tensors(file), **settings, threads=threads)
+        runner = OnnxRunner(programs, read_tensors(file), settings["provider"], threads)
     runner.session()
     return runner

@@ -1,16 +1,18 @@
 """The part of a model that differs from one back end to another."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
+from graphopt.runtime.memory import reserve
 from graphopt.runtime.processor import model_name
 from graphopt.runtime.signature import Signature, is_torch
 
 Contents = Mapping[str, bytes | Callable[[Path], object]]  # files by name: their bytes, or a function that writes them
+Bound = Callable[[int], list[np.ndarray]]  # see `Runner.bind`
 WEIGHTS = "weights.safetensors"
 
 
@@ -36,6 +38,28 @@ class Runner:
         if any(map(is_torch, given.values())):
             return [sys.modules["torch"].from_numpy(result) for result in results]
         return results
+
+    def pool(self, shape: Sequence[int], dtype: str) -> Any:
+        """Memory for a cache, which `bind` takes as an input or to fill."""
+        return reserve(shape, dtype)
+
+    def bind(self, part: str, inputs: Mapping[str, Any], sizes: Mapping[str, int], pools: Sequence[Any]) -> Bound:
+        """A function that runs one of the graphs that generate, on whatever the inputs hold by then.
+
+        The graph's last outputs go into `pools`, from the row that the function is given. It returns the others.
+        """
+
+        def run(first_row: int) -> list[np.ndarray]:
+            results = self.run_part(part, inputs)
+            for pool, rows in zip(pools, results[-len(pools) :]):
+                pool[first_row : first_row + len(rows)] = rows
+            return results[: -len(pools)]
+
+        return run
+
+    def run_part(self, part: str, inputs: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        """For a runner that has no `bind` of its own."""
+        raise NotImplementedError
 
     def weight(self, name: str) -> np.ndarray:
         """A copy of one of the graph's constants."""

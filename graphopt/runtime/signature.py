@@ -102,6 +102,9 @@ class Signature:
             ]
         )
 
+    def input(self, name: str) -> Input:
+        return next(entry for entry in self.inputs if entry.name == name)
+
     def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         if len(args) > len(self.parameters):
             raise InputError(f"the model takes {len(self.parameters)} positional arguments, not {len(args)}")

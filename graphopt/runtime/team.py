@@ -23,6 +23,19 @@ class Team:
             threading.Thread(target=_help, args=(library, cells, number), name="graphopt", daemon=True).start()
 
 
+class Teams:
+    """One model's team in each process, since threads do not survive a fork."""
+
+    def __init__(self, library: ctypes.CDLL, threads: int) -> None:
+        self._library, self.threads = library, threads
+        self._team: Team | None = None
+
+    def own(self) -> Team:
+        if self._team is None or self._team.process != os.getpid():
+            self._team = Team(self._library, self.threads)
+        return self._team
+
+
 def _semaphore(cells: np.ndarray) -> ctypes.c_void_p:
     return ctypes.c_void_p(address(cells[SEMAPHORE:]))
 

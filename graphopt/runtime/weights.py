@@ -20,14 +20,20 @@ class Kind(NamedTuple):
     dtype: np.dtype[Any]
 
 
+def weight_uses(program: Mapping[str, Any]) -> dict[tuple[str, str], None]:
+    """Each weight's name with each of its layouts. A decoding step's come first, as it gains most from their order."""
+    stages = (stage for x in (*reversed(program.get("parts", {}).values()), program) for stage in x["stages"])
+    operands = (operand for stage in stages for step in stage["steps"] for operand in step["operands"])
+    return dict.fromkeys((operand["weight"], operand["layout"]) for operand in operands if "weight" in operand)
+
+
 class Weights:
     """Each tensor is held once for each layout that the program reads it in, in the order of use."""
 
     def __init__(
         self, program: Mapping[str, Any], kinds: Mapping[str, Kind], read: Callable[[str], np.ndarray]
     ) -> None:
-        operands = (operand for stage in program["stages"] for step in stage["steps"] for operand in step["operands"])
-        uses = dict.fromkeys((operand["weight"], operand["layout"]) for operand in operands if "weight" in operand)
+        uses = weight_uses(program)
         used = {name for name, _ in uses}
         uses |= dict.fromkeys((name, "plain") for name in kinds if name not in used)
         sizes = {(name, layout): _bytes(kinds[name], layout) for name, layout in uses}

@@ -7,6 +7,7 @@ import math
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from graphopt.runtime.cuda.driver import OUT_OF_MEMORY, DriverError
 from graphopt.runtime.cuda.gpu import Gpu, Resource, starts
 from graphopt.runtime.cuda.program import Bucket, Program, Shapes
 from graphopt.runtime.cuda.tuning import Tuner
+from graphopt.runtime.runner import Bound
 from graphopt.runtime.tables import FAULT_MESSAGE
 
 _MOST_GRAPHS = 256
@@ -30,6 +32,11 @@ class Ticket:
         self.fault = ctypes.c_int32.from_address(self._flag.handle)
 
 
+class Pool(NamedTuple):
+    memory: Resource
+    row_bytes: int
+
+
 class Engine:
     """Any number of threads may call it, on any streams. The calls share one arena, so the GPU takes them in turn."""
 
@@ -39,6 +46,7 @@ class Engine:
         self._graphs: OrderedDict[Bucket, Resource] = OrderedDict()
         self._lock, self._spare = threading.Lock(), list[Ticket]()
         self._arena, self._last_done = self.gpu.allocate(0), self.gpu.event()
+        self.parts: dict[str, Engine] = {}  # that generate
 
     def shapes(self, sizes: Mapping[str, int]) -> Shapes:
         return self._shapes(tuple(sizes.items()))
@@ -61,12 +69,29 @@ class Engine:
             self._run(ticket, shapes, tensors, counts, stream)
 
     def run(self, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int]) -> list[np.ndarray]:
-        shapes, arrays = self.shapes(sizes), [inputs[name] for name in self.program.inputs]
-        with self.ticket() as ticket:
-            tensors, stream = self.copy_in(ticket, shapes, arrays), ticket.stream.handle
-            self._run(ticket, shapes, tensors, [array.size for array in arrays], stream)
-            outputs = zip(tensors[len(arrays) :], shapes.outputs, self.program.dtypes)
-            return [self.gpu.download(*output, stream) for output in outputs]
+        return self.bind(inputs, sizes, ())(0)
+
+    def pool(self, shape: Sequence[int], dtype: str) -> Pool:
+        row_bytes = math.prod(shape[1:]) * np.dtype(dtype).itemsize
+        with self.gpu:
+            return Pool(self._allocate(shape[0] * row_bytes), row_bytes)
+
+    def bind(self, inputs: Mapping[str, Any], sizes: Mapping[str, int], pools: Sequence[Pool]) -> Bound:
+        """As `Runner.bind`. Pools stay on the GPU, and the other inputs and outputs are copied."""
+        shapes, given = self.shapes(sizes), [inputs[name] for name in self.program.inputs]
+        arrays = [np.empty(0) if isinstance(x, Pool) else x for x in given]
+        returned = shapes._replace(outputs=shapes.outputs[: len(shapes.outputs) - len(pools)])
+
+        def run(first_row: int) -> list[np.ndarray]:
+            with self.ticket() as ticket:
+                copies, stream = self.copy_in(ticket, returned, arrays), ticket.stream.handle
+                tensors = [x.memory.handle if isinstance(x, Pool) else copy for x, copy in zip(given, copies)]
+                tensors += [*copies[len(given) :], *(x.memory.handle + first_row * x.row_bytes for x in pools)]
+                self._run(ticket, shapes, tensors, [array.size for array in arrays], stream)
+                outputs = zip(copies[len(given) :], returned.outputs, self.program.dtypes)
+                return [self.gpu.download(*output, stream) for output in outputs]
+
+        return run
 
     def copy_in(self, ticket: Ticket, shapes: Shapes, arrays: Sequence[np.ndarray]) -> list[int]:
         """The addresses of the inputs' copies, and then of room for the outputs."""
@@ -76,7 +101,7 @@ class Engine:
         *offsets, size = starts([*(array.nbytes for array in arrays), *outputs])
         if ticket.copies.size < size:
             ticket.copies = self._allocate(size)
-        for offset, array in zip(offsets, arrays):
+        for offset, array in (pair for pair in zip(offsets, arrays) if pair[1].size):
             self.gpu.upload(ticket.copies.handle + offset, array, ticket.stream.handle)
         return [ticket.copies.handle + offset for offset in offsets]
 

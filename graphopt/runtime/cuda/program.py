@@ -1,8 +1,9 @@
 """A program on a GPU: its kernels and weights there, and its steps as calls for a bucket of sizes."""
 
+import copy
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from graphopt.runtime.cuda.driver import OUT_OF_MEMORY, DriverError, Module
 from graphopt.runtime.cuda.gpu import Gpu, KernelCall, starts
 from graphopt.runtime.cuda.layouts import arranged
 from graphopt.runtime.formulas import formulas
+from graphopt.runtime.weights import weight_uses
 
 Step = Mapping[str, Any]
 Variant = Mapping[str, Any]
@@ -42,14 +44,7 @@ class Program:
     def __init__(
         self, gpu: Gpu, program: Mapping[str, Any], modules: Sequence[Module], weights: Mapping[str, np.ndarray]
     ) -> None:
-        self.gpu, self.overlaps, self.inputs, self.ids = gpu, program["overlaps"], program["inputs"], program["ids"]
-        self.steps: list[Step] = [step for stage in program["stages"] for step in stage["steps"]]
-        self.dtypes = [output["dtype"] for output in program["outputs"]]
-        lists = [program["sizes"], program["slots"], *(output["shape"] for output in program["outputs"])]
-        self._formulas = formulas(f"[{', '.join(texts)}]" for texts in lists)
-        self._first_cells = {"size": frame.FIRST_SIZE, "input": frame.FIRST_SIZE + len(program["sizes"])}
-        self._first_cells["output"] = self._first_cells["input"] + len(self.inputs)
-        cells = self._first_cells["output"] + len(self.dtypes)
+        self.gpu, self.overlaps = gpu, program["overlaps"]
         self.variants: dict[str, list[Variant]] = {
             name: [variant for variant in variants if variant["shared_bytes"] <= gpu.most_shared]
             for name, variants in program["kernels"].items()
@@ -62,17 +57,30 @@ class Program:
             for variants in self.variants.values()
             for variant in variants
         }
-        self._frame = gpu.allocate(8 * cells)
-        self._upload(weights)
-        begin = self._functions[program["begin"]]
+        self._upload(weight_uses(program), weights)
+        self._follow(program)
+
+    def part(self, program: Mapping[str, Any]) -> "Program":
+        """Other steps, on the same kernels and weights."""
+        other = copy.copy(self)
+        other._follow(program)
+        return other
+
+    def _follow(self, program: Mapping[str, Any]) -> None:
+        self.inputs, self.ids = program["inputs"], program["ids"]
+        self.steps: list[Step] = [step for stage in program["stages"] for step in stage["steps"]]
+        self.dtypes = [output["dtype"] for output in program["outputs"]]
+        lists = [program["sizes"], program["slots"], *(output["shape"] for output in program["outputs"])]
+        self._formulas = formulas(f"[{', '.join(texts)}]" for texts in lists)
+        self._first_cells = {"size": frame.FIRST_SIZE, "input": frame.FIRST_SIZE + len(program["sizes"])}
+        self._first_cells["output"] = self._first_cells["input"] + len(self.inputs)
+        cells = self._first_cells["output"] + len(self.dtypes)
+        self._frame, begin = self.gpu.allocate(8 * cells), self._functions[program["begin"]]
         self._begin = KernelCall(
             begin, 1, frame.BEGIN_THREADS, 0, [self._frame.handle, *[0] * (3 + cells + len(self.ids))]
         )
 
-    def _upload(self, weights: Mapping[str, np.ndarray]) -> None:
-        uses = dict.fromkeys(
-            (x["weight"], x["layout"]) for step in self.steps for x in step["operands"] if "weight" in x
-        )
+    def _upload(self, uses: Collection[tuple[str, str]], weights: Mapping[str, np.ndarray]) -> None:
         arrays = [arranged(weights[name], layout) for name, layout in uses]
         *offsets, size = starts([array.nbytes for array in arrays])
         try:

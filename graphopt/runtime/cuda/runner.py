@@ -4,7 +4,7 @@ import functools
 import hashlib
 import json
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from graphopt.runtime.cuda.gpu import Gpu
 from graphopt.runtime.cuda.program import Program
 from graphopt.runtime.cuda.tensors import call_with_tensors, is_on_gpu
 from graphopt.runtime.folder import Folder
-from graphopt.runtime.runner import WEIGHTS, Contents, Runner
+from graphopt.runtime.runner import WEIGHTS, Bound, Contents, Runner
 from graphopt.runtime.signature import Signature
 from graphopt.runtime.weights_file import read_tensors, write_tensors
 
@@ -57,6 +57,12 @@ class CudaRunner(Runner):
     def run(self, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int]) -> list[np.ndarray]:
         return self.open().run(inputs, sizes)
 
+    def pool(self, shape: Sequence[int], dtype: str) -> Any:
+        return self.open().pool(shape, dtype)
+
+    def bind(self, part: str, inputs: Mapping[str, Any], sizes: Mapping[str, int], pools: Sequence[Any]) -> Bound:
+        return self.open().parts[part].bind(inputs, sizes, pools)
+
     def call(self, signature: Signature, given: Mapping[str, Any]) -> list[Any]:
         if any(map(is_on_gpu, given.values())):
             return call_with_tensors(self.open(), signature, given)
@@ -84,6 +90,8 @@ def _open(package: Package) -> Engine:
     code = hashlib.sha256(b"".join(module.cubin for module in package.modules)).hexdigest()
     with gpu:
         engine = Engine(Program(gpu, package.program, package.modules, package.weights), code)
+        for name, part in package.program.get("parts", {}).items():
+            engine.parts[name] = Engine(engine.program.part(part), code)
     check(engine, package.program["check"], package.check)
     return engine
 
