@@ -82,8 +82,7 @@ def measured(model: Model, exact: Graph, samples: Sequence[Mapping[str, Tensor]]
         if (tokens := tokens + int(real.sum())) >= _MEASURED_TOKENS:
             break
     divergences = {name: x.measures()["KL divergence"] for name, x in (("forward", forward), ("stepped", stepped))}
-    entry_bytes = [sum(pool.bytes for pool in kind) for kind in roles.pools or ()]
-    return {"entry_bytes": entry_bytes, "tokens": tokens, **divergences}
+    return {"entry_bytes": roles.pools and roles.pools.entry_bytes, "tokens": tokens, **divergences}
 
 
 def _flush_calls(model: Model, samples: Sequence[Mapping[str, Tensor]]) -> Iterator[tuple[Any, Any, Tensor]]:

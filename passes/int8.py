@@ -65,7 +65,7 @@ class Int8(Pass):
     @property
     def budget_share(self) -> float:
         """The last bit buys less time than the others did, so it must come cheap."""
-        return 0.2 if self.bits == 7 else 1.0
+        return 1 / 3 if self.bits == 7 else 1.0
 
     def settled(self, graph: Graph, context: Context) -> Pass:
         narrow = dataclasses.replace(self, bits=7)

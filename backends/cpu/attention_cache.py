@@ -6,6 +6,7 @@ A key's 8-bit codes stand for low + step * code, so a score is step * (query . c
 import functools
 import math
 import operator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -29,6 +30,7 @@ from graphopt.backends.script import (
     real,
     select,
     splat,
+    when,
 )
 from graphopt.backends.steps import CachedAttention
 from graphopt.ir.ops import MASKED
@@ -36,6 +38,7 @@ from graphopt.runtime.memory import LINE
 from graphopt.runtime.weights import PANEL
 
 _MOST_HEADS = 4  # that share the reading of a key
+_KEYS = 64  # in a block
 
 
 class _Entries(NamedTuple):
@@ -44,13 +47,6 @@ class _Entries(NamedTuple):
     data: Pointer
     bounds: Pointer | None
     size: int
-
-    def either(self, is_other: Expr, other: "_Entries") -> "_Entries":
-        def chosen(mine: Pointer, theirs: Pointer) -> Pointer:
-            return Pointer.at(let(select(is_other, theirs.address, mine.address)), mine.dtype)
-
-        bounds = self.bounds and other.bounds and chosen(self.bounds, other.bounds)
-        return _Entries(chosen(self.data, other.data), bounds, self.size)
 
 
 class CachedAttentionKernel:
@@ -62,10 +58,8 @@ class CachedAttentionKernel:
         self.output, self.width = run.pointer(torch.float32), run.size()
         group = spec.heads // spec.key_heads
         self.together = max(count for count in range(1, _MOST_HEADS + 1) if group % count == 0)
-        self.partials = run.scratch(torch.float32, self.together * PANEL * PANEL)
-        self.weights, self.ranges = (
-            run.scratch(torch.float32, self.together * PANEL),
-            run.scratch(torch.float32, 4 * PANEL),
+        self.partials, self.weights, self.ranges = (
+            run.scratch(torch.float32, count * _KEYS) for count in (self.together * PANEL, self.together, 4)
         )
 
     def _take(self, size: int) -> _Entries:
@@ -75,10 +69,16 @@ class CachedAttentionKernel:
 
     def emit(self) -> None:
         spec, run, units = self.spec, self.run, self.spec.heads // self.together
-        for unit in loop(*share(run.start * units, run.stop * units, run.part, run.parts)):
-            self.row = let(divide(unit, units))
-            self.head = let((unit - self.row * units) * self.together)
-            self.key_head = let(divide(self.head, spec.heads // spec.key_heads))
+
+        def placed(unit: Expr) -> tuple[Expr, Expr]:
+            return (row := let(divide(unit, units))), let((unit - row * units) * self.together)
+
+        start, end = share(run.start * units, run.stop * units, run.part, run.parts)
+        for unit in loop(start, end):
+            (self.row, self.head), (self.next_row, next_head) = map(placed, (unit, least(unit + 1, end - 1)))
+            self.key_head, self.next_key_head = (
+                let(divide(x, spec.heads // spec.key_heads)) for x in (self.head, next_head)
+            )
             self._attend()
 
     def _attend(self) -> None:
@@ -97,12 +97,11 @@ class CachedAttentionKernel:
         self.tops = [Variable(real(-MASKED * MASKED)) for _ in heads]
         count = let(self.counts[self.row])
         start = 0 if spec.left is None else let(most(count - spec.left, 0))
-        blocks = let(divide_up(count - start, PANEL))
-        for block in loop(blocks + int(spec.has_own)):  # a row's own key is a last block, of one
-            is_own = let(equal(block, blocks))
-            column = let(select(is_own, count, start + block * PANEL))
-            sources = [past.either(is_own, own) for past, own in zip(self.past, self.own)] or self.past
-            self._block(*sources, column, let(select(is_own, 1, least(count - column, PANEL))), is_own)
+        end = let(count + int(spec.has_own))
+        for block in loop(divide_up(end - start, _KEYS)):
+            self.column = let(start + block * _KEYS)
+            self.cached, self.count = (let(least(last - self.column, _KEYS)) for last in (count, end))
+            self._block()
         for n in heads:
             total, offset = (fold(operator.add, x[n].value) for x in (self.totals, self.offsets))
             scale = let(select(equal(total, 0.0), real(0.0), 1.0 / total))
@@ -110,37 +109,49 @@ class CachedAttentionKernel:
             for (at, lanes), part in zip(runs(value_depth, PANEL), self.sums[n]):
                 result[at] = shuffle([(part.value + offset) * scale], range(lanes))
 
-    def _block(self, keys: _Entries, values: _Entries, column: Expr, count: Expr, is_own: Expr) -> None:
-        def place(number: Expr) -> Expr:
-            entry = select(is_own, self.row, integer(self.entries[self.row * self.width + column + number]))
-            return let(entry * self.spec.key_heads + self.key_head)
+    def _keys(self) -> Iterator[tuple[Expr, Expr, list[_Entries]]]:
+        """Each of the block's: its number, the place of this head's part, and the keys and values that hold it."""
+        table, heads = self.entries + (self.row * self.width + self.column), self.spec.key_heads
+        for number in loop(self.cached):
+            yield number, let(integer(table[number]) * heads + self.key_head), self.past
+        if self.own:
+            with when(self.cached < self.count):
+                yield self.cached, let(self.row * heads + self.key_head), self.own
 
-        self.weights[0] = real(0.0, self.together * PANEL)
-        for number in loop(count):
-            key = self._vectors(keys, at := place(number))
+    def _block(self) -> None:
+        for number, place, sources in self._keys():
+            key = self._vectors(sources[0], place)
+            self._fetch(number)
             for n, query in enumerate(self.queries):
-                self.partials[(n * PANEL + number) * PANEL] = functools.reduce(
-                    operator.add, map(operator.mul, query, key)
-                )
+                terms = map(operator.mul, query, key)
+                self.partials[(n * _KEYS + number) * PANEL] = functools.reduce(operator.add, terms)
                 if self.bias:  # it waits here for the scores
                     row = (self.head + n) * self.run.stop + self.row
-                    self.weights[n * PANEL + number] = self.bias[row * self.width + column + number]
-            self._note_ranges(keys, values, at, number)
-        is_real = let(ramp(cast(integer(0), "int32"), PANEL)) < cast(count, "int32")
+                    self.weights[n * _KEYS + number] = self.bias[row * self.width + self.column + number]
+            for side, entries in enumerate(sources):
+                if entries.bounds:
+                    self.ranges[2 * (side * _KEYS + number)] = entries.bounds.load(2 * place, 2)
         for n in range(self.together):
-            self._weigh(n, is_real)
-        for number in loop(count):
-            value = self._vectors(values, place(number))
+            self._weigh(n, self.weights + n * _KEYS)
+        for number, place, sources in self._keys():
+            value = self._vectors(sources[1], place)
             for n, sums in enumerate(self.sums):
-                weight = let(splat(self.weights[n * PANEL + number], PANEL))
+                weight = let(splat(self.weights[n * _KEYS + number], PANEL))
                 for total, part in zip(sums, value):
                     total.value = weight * part + total.value
 
+    def _fetch(self, number: Expr) -> None:
+        """What the next head, or the next row's first, will read at this place."""
+        entry = integer(self.entries[self.next_row * self.width + self.column + number])
+        place = let(entry * self.spec.key_heads + self.next_key_head)
+        for data, bounds, size in self.past:
+            for line in range(0, size * (1 if bounds else 4), LINE):
+                prefetch((data + place * size).address + line)
+            if bounds:
+                prefetch((bounds + 2 * place).address)
+
     def _vectors(self, entries: _Entries, place: Expr) -> list[Expr]:
-        """Of one head. The next head's are fetched meanwhile."""
         own = entries.data + place * entries.size
-        for line in range(0, entries.size * (1 if entries.bounds else 4), LINE):
-            prefetch((own + entries.size).address + line)
         parts = (own.load(at, lanes) for at, lanes in runs(entries.size, PANEL))
         if entries.bounds:
             parts = (
@@ -148,36 +159,41 @@ class CachedAttentionKernel:
             )
         return [let(widen(x, PANEL, real(0.0))) for x in parts]
 
-    def _note_ranges(self, keys: _Entries, values: _Entries, place: Expr, number: Expr) -> None:
-        for side, entries in enumerate((keys, values)):
-            if entries.bounds:
-                self.ranges[side * 2 * PANEL + 2 * number] = entries.bounds.load(2 * place, 2)
+    def _groups(self) -> Iterator[tuple[Expr, Expr]]:
+        """The first of each 16 keys of the block, and which of them there are."""
+        for group in loop(divide_up(self.count, PANEL)):
+            yield let(group * PANEL), let(ramp(cast(group * PANEL, "int32"), PANEL)) < cast(self.count, "int32")
 
-    def _line(self, side: int, is_real: Expr) -> tuple[Expr, Expr]:
-        """What the stored code 0 stands for, and the step, for each key or each value of the block."""
-        pairs = let(self.ranges.load(side * 2 * PANEL, 2 * PANEL))
+    def _line(self, side: int, first: Expr, is_real: Expr) -> tuple[Expr, Expr]:
+        """What the stored code 0 stands for, and the step, for 16 keys or values."""
+        pairs = let(self.ranges.load(2 * (side * _KEYS + first), 2 * PANEL))
         low, high = (let(select(is_real, shuffle([pairs], range(n, 2 * PANEL, 2)), real(0.0))) for n in (0, 1))
         step = let((high - low) * (1 / 255))
         return step * float(self.run.isa.code_offset(8)) + low, step
 
-    def _weigh(self, n: int, is_real: Expr) -> None:
+    def _weigh(self, n: int, weights: Pointer) -> None:
         """Turns a head's products into weights, and moves what it has gathered so far to its new highest score."""
-        scores = _row_sums([self.partials.load((n * PANEL + key) * PANEL, PANEL) for key in range(PANEL)])
-        if self.spec.quantized:
-            zero, step = self._line(0, is_real)
-            scores = scores * step + zero * self.query_sums[n]
-        scores = scores + self.weights.load(n * PANEL, PANEL) if self.bias else scores
-        scores, old = let(select(is_real, scores, real(-math.inf))), let(self.tops[n].value)
-        self.tops[n].value = top = let(most(old, fold(most, scores)))
-        weights, decay = let(functions.exp(scores - top)), let(functions.exp(splat(old - top, PANEL)))
+        highest = Variable(splat(old := let(self.tops[n].value), PANEL))
+        for first, is_real in self._groups():
+            scores = _row_sums([self.partials.load((n * _KEYS + first + key) * PANEL, PANEL) for key in range(PANEL)])
+            if self.spec.quantized:
+                zero, step = self._line(0, first, is_real)
+                scores = scores * step + zero * self.query_sums[n]
+            scores = scores + weights.load(first, PANEL) if self.bias else scores
+            weights[first] = scores = let(select(is_real, scores, real(-math.inf)))
+            highest.value = most(highest.value, scores)
+        self.tops[n].value = top = fold(most, highest.value)
+        decay = let(functions.exp(splat(old - top, PANEL)))
         for total in (*self.sums[n], self.offsets[n], self.totals[n]):
             total.value *= decay
-        self.totals[n].value += weights
-        if self.spec.quantized:
-            zero, step = self._line(1, is_real)
-            self.offsets[n].value += weights * zero
-            weights = weights * step
-        self.weights[n * PANEL] = weights
+        for first, is_real in self._groups():
+            weight = let(functions.exp(weights.load(first, PANEL) - top))
+            self.totals[n].value += weight
+            if self.spec.quantized:
+                zero, step = self._line(1, first, is_real)
+                self.offsets[n].value += weight * zero
+                weight = weight * step
+            weights[first] = weight
 
 
 def _row_sums(rows: list[Expr]) -> Expr:

@@ -1,5 +1,6 @@
 """What happens to a matmul's sums while they are still in the cache: scales, bias, activation, gate and residual."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -24,6 +25,7 @@ class Epilogue:
         self.starts = run.pointer(torch.int32) if spec.experts else None
         self.y = run.pointer(spec.dtype)
         self.first_column: Expr = 0  # of the expert at hand
+        self._row_length = spec.width * (1 + spec.gated) * (spec.experts or 1)  # of `columns`
 
     def fetch(self, row: Expr, column: Expr, width: int) -> None:
         """Asks for the memory that `emit` will touch, which another core may have written last."""
@@ -32,6 +34,14 @@ class Epilogue:
         for pointer, matrix in matrices:
             for line in range(0, width * matrix.dtype.itemsize, LINE):
                 prefetch((pointer + (row * matrix.stride + column)).address + line)
+
+    def fetch_columns(self, column: Expr, width: int) -> None:
+        """Asks for the biases and scales, which lie in too many rows for the processor to follow."""
+        spec = self.spec
+        rows = [self.columns + n * self._row_length for n in range(3 + spec.outliers if self.bounds else 1)]
+        for row, half in itertools.product([*rows, *filter(None, [self.column_pairs])], range(1 + spec.gated)):
+            for line in range(0, 4 * width, LINE):
+                prefetch((row + (self.first_column + column + half * spec.width)).address + line)
 
     def emit(self, sums: Sequence[Pointer], row: Expr, column: Expr, width: int, row_pairs: Expr = None) -> None:
         """Part of one row, as one long vector: its registers take each op in turn, which hides their latency."""
@@ -54,7 +64,7 @@ class Epilogue:
         """Sums as the real numbers that they stand for, with the bias."""
         spec = self.spec
         bias, *factors = (
-            self.columns.load(column + n * spec.width * (1 + spec.gated) * (spec.experts or 1), width)
+            self.columns.load(column + n * self._row_length, width)
             for n in range(3 + spec.outliers if self.bounds else 1)
         )
         if not self.bounds:

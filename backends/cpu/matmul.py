@@ -41,27 +41,6 @@ def _product(spec: Matmul, tile: Tile, width: int) -> Product:
     return Product(spec.bits if spec.quantized else 32, tile.rows, divide_up(width, PANEL), tile.paired)
 
 
-class _Lookahead:
-    """Deals the next weights out among the tiles that use these, so that memory is read evenly all the time."""
-
-    def __init__(self, address: Expr, panels: int, panel_bytes: int, steps: Expr, tiles: Expr) -> None:
-        self._address, self._panels, self._panel_bytes, self._steps = address, panels, panel_bytes, steps
-        self._pieces = let(least(most(divide(2 * tiles, panels), 1), _LINE))
-        self._pace = let(divide_up(_LINE, self._pieces))
-        self._panel, self._piece = Variable(0), Variable(0)
-
-    def take(self) -> Ahead:
-        return Ahead(self._next_piece(), self._next_piece(), self._pace)
-
-    def _next_piece(self) -> Expr:
-        panel, piece = let(self._panel.value), let(self._piece.value)
-        wraps = let(piece + 1 >= self._pieces)
-        self._panel.value, self._piece.value = panel + integer(wraps), select(wraps, 0, piece + 1)
-        return let(
-            self._address + least(panel, self._panels - 1) * self._panel_bytes + piece * self._steps * self._pace
-        )
-
-
 class MatmulKernel:
     def __init__(self, spec: Matmul, tile: Tile, run: Call) -> None:
         self.spec, self.tile, self.run = spec, tile, run
@@ -145,15 +124,18 @@ class MatmulKernel:
         tiles = let(divide_up(count, self.tile.rows))
         height = let(divide(count, tiles))
         taller = let(count - height * tiles)
+        # The tiles share the fetching of the next weights. Memory gives one stream far faster than several.
+        each = let(divide_up(_LINE, tiles))
+        spacing, pace = (each, let(each * self.tile.panels)) if self.turns == 1 else (self.panel_bytes, each)
+        self.epilogue.fetch_columns((block + 1) * self.span, self.span)
         for turn in loop(self.turns):
             chunks = share(0, divide_up(self.steps, CHUNK), turn, self.turns)
             step, end = (let(least(chunk * CHUNK, self.steps)) for chunk in chunks)
             is_last = let(equal(turn, self.turns - 1))
-            following = weights + select(is_last, block_bytes, end * _LINE)
-            lookahead = _Lookahead(let(following), self.tile.panels, self.panel_bytes, end - step, tiles)
+            following = let(weights + select(is_last, block_bytes, end * _LINE))
             for number in loop(tiles):
                 first, rows = let(number * height + least(number, taller)), let(height + integer(number < taller))
-                left, ahead = x._replace(address=x.address + first * x.stride + 4 * step), lookahead.take()
+                left = x._replace(address=x.address + first * x.stride + 4 * step)
                 sums = [part + first * self.span if self.turns > 1 else part for part in self.sums]
                 for row in loop(rows):
                     self.epilogue.fetch(start + first + row, block * self.span, width)
@@ -161,7 +143,8 @@ class MatmulKernel:
                     shift = half * self.panels * self.panel_bytes
                     right = Strided(weights + step * _LINE + shift, self.panel_bytes)
                     result = Strided(part.address, 4 * self.span)
-                    product.call(rows, end - step, left, right, result, turn, ahead.moved(shift))
+                    ahead = Ahead(following + shift + number * (end - step) * pace, spacing, pace)
+                    product.call(rows, end - step, left, right, result, turn, ahead)
                 with when(is_last):
                     for row in loop(rows):
                         pairs = self.row_pairs[first + row] if self.tile.paired else None

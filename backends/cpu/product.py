@@ -66,14 +66,11 @@ class Strided(NamedTuple):
 
 
 class Ahead(NamedTuple):
-    """Two streams to fetch while a tile is multiplied, and the bytes by which they move at each step."""
+    """What to fetch while a tile is multiplied: at each step, one place for each panel."""
 
-    first: Expr
-    second: Expr
-    pace: Expr
-
-    def moved(self, shift: int) -> "Ahead":
-        return Ahead(self.first + shift, self.second + shift, self.pace)
+    address: Expr
+    spacing: Expr  # between those places, in bytes
+    pace: Expr  # by which they move at each step
 
 
 @dataclass(frozen=True)
@@ -103,8 +100,8 @@ class Product:
             ahead = Ahead(*args[6:])
 
             def pull(step: Expr) -> None:
-                prefetch(ahead.first + step * ahead.pace)
-                prefetch(ahead.second + step * ahead.pace)
+                for panel in range(self.panels):
+                    prefetch(ahead.address + step * ahead.pace + panel * ahead.spacing)
 
             for count in range(self.rows, 0, -1):
                 with when(equal(rows, count)):

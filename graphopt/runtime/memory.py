@@ -4,40 +4,40 @@ import contextlib
 import ctypes
 import math
 import mmap
-from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-
-from graphopt.errors import InputError
 
 LINE = 64
 _HUGE_PAGE = 2**21
 _MAP_NORESERVE = 0x4000
 
 
+class Kind(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
 def rounded(size: int) -> int:
     return -(-size // LINE) * LINE
 
 
-def allocate(size: int) -> np.ndarray:
-    """Zeroed bytes. Kernels read whole words, and so may read a little past the end; that is mapped too."""
+def allocate(size: int, is_lazy: bool = False) -> np.ndarray:
+    """Zeroed bytes. Kernels read whole words, and so may read a little past the end; that is mapped too.
+
+    Only pages that are written take memory. If it `is_lazy`, most never will be, so it may exceed what there is.
+    """
     is_large = size >= _HUGE_PAGE
-    block = mmap.mmap(-1, size + LINE + is_large * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    block = mmap.mmap(-1, size + LINE + is_large * _HUGE_PAGE, flags=mmap.MAP_PRIVATE | is_lazy * _MAP_NORESERVE)
     if is_large:
         with contextlib.suppress(OSError):  # a kernel without huge pages
             block.madvise(mmap.MADV_HUGEPAGE)
     array = np.frombuffer(block, np.uint8)
     return array[-address(array) % _HUGE_PAGE * is_large :][:size]
-
-
-def reserve(shape: Sequence[int], dtype: str) -> np.ndarray:
-    """An array of which only the pages that are written take memory, so that it can be filled in place."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    try:
-        block = mmap.mmap(-1, size + LINE, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
-    except OSError as error:
-        raise InputError(f"the system refuses {size / 2**30:.1f} GiB for a cache; lower max_new_tokens") from error
-    return np.frombuffer(block, dtype, math.prod(shape)).reshape(shape)
 
 
 def address(array: np.ndarray) -> int:

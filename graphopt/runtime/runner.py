@@ -1,5 +1,6 @@
 """The part of a model that differs from one back end to another."""
 
+import itertools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -7,7 +8,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from graphopt.runtime.memory import reserve
+from graphopt.errors import InputError
+from graphopt.runtime.memory import LINE, Kind, allocate, rounded
 from graphopt.runtime.processor import model_name
 from graphopt.runtime.signature import Signature, is_torch
 
@@ -39,9 +41,14 @@ class Runner:
             return [sys.modules["torch"].from_numpy(result) for result in results]
         return results
 
-    def pool(self, shape: Sequence[int], dtype: str) -> Any:
-        """Memory for a cache, which `bind` takes as an input or to fill."""
-        return reserve(shape, dtype)
+    def pools(self, kinds: Sequence[Kind]) -> list[Any]:
+        """Memory for a cache, which `bind` takes as inputs or to fill."""
+        *starts, size = itertools.accumulate((rounded(kind.bytes) + LINE for kind in kinds), initial=0)
+        try:
+            block = allocate(size, is_lazy=True)
+        except OSError as error:
+            raise InputError(f"the system refuses {size / 2**30:.0f} GiB for a cache; lower max_new_tokens") from error
+        return [np.ndarray(*kind, block, start) for kind, start in zip(kinds, starts)]
 
     def bind(self, part: str, inputs: Mapping[str, Any], sizes: Mapping[str, int], pools: Sequence[Any]) -> Bound:
         """A function that runs one of the graphs that generate, on whatever the inputs hold by then.

@@ -6,18 +6,13 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from graphopt.runtime.memory import address, allocate, rounded
+from graphopt.runtime.memory import Kind, address, allocate, rounded
 
 PANEL = 16
-
-
-class Kind(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
 
 
 def weight_uses(program: Mapping[str, Any]) -> dict[tuple[str, str], None]:
@@ -74,7 +69,7 @@ def _grid(kind: Kind, layout: str) -> tuple[int, int, int, int]:
 
 
 def _bytes(kind: Kind, layout: str) -> int:
-    return math.prod(kind.shape) * kind.dtype.itemsize if layout == "plain" else 4 * math.prod(_grid(kind, layout))
+    return kind.bytes if layout == "plain" else 4 * math.prod(_grid(kind, layout))
 
 
 def _arrange(array: np.ndarray, layout: str, memory: np.ndarray) -> None:

@@ -8,7 +8,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from graphopt.runtime.weights import Kind, Weights
+from graphopt.runtime.memory import Kind
+from graphopt.runtime.weights import Weights
 
 _DTYPES = {
     "F32": "float32",

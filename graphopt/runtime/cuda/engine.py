@@ -16,6 +16,7 @@ from graphopt.runtime.cuda.driver import OUT_OF_MEMORY, DriverError
 from graphopt.runtime.cuda.gpu import Gpu, Resource, starts
 from graphopt.runtime.cuda.program import Bucket, Program, Shapes
 from graphopt.runtime.cuda.tuning import Tuner
+from graphopt.runtime.memory import Kind
 from graphopt.runtime.runner import Bound
 from graphopt.runtime.tables import FAULT_MESSAGE
 
@@ -71,10 +72,9 @@ class Engine:
     def run(self, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int]) -> list[np.ndarray]:
         return self.bind(inputs, sizes, ())(0)
 
-    def pool(self, shape: Sequence[int], dtype: str) -> Pool:
-        row_bytes = math.prod(shape[1:]) * np.dtype(dtype).itemsize
+    def pools(self, kinds: Sequence[Kind]) -> list[Pool]:
         with self.gpu:
-            return Pool(self._allocate(shape[0] * row_bytes), row_bytes)
+            return [Pool(self._allocate(kind.bytes), kind.bytes // kind.shape[0]) for kind in kinds]
 
     def bind(self, inputs: Mapping[str, Any], sizes: Mapping[str, int], pools: Sequence[Pool]) -> Bound:
         """As `Runner.bind`. Pools stay on the GPU, and the other inputs and outputs are copied."""

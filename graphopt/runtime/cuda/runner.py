@@ -18,6 +18,7 @@ from graphopt.runtime.cuda.gpu import Gpu
 from graphopt.runtime.cuda.program import Program
 from graphopt.runtime.cuda.tensors import call_with_tensors, is_on_gpu
 from graphopt.runtime.folder import Folder
+from graphopt.runtime.memory import Kind
 from graphopt.runtime.runner import WEIGHTS, Bound, Contents, Runner
 from graphopt.runtime.signature import Signature
 from graphopt.runtime.weights_file import read_tensors, write_tensors
@@ -57,8 +58,8 @@ class CudaRunner(Runner):
     def run(self, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int]) -> list[np.ndarray]:
         return self.open().run(inputs, sizes)
 
-    def pool(self, shape: Sequence[int], dtype: str) -> Any:
-        return self.open().pool(shape, dtype)
+    def pools(self, kinds: Sequence[Kind]) -> list[Any]:
+        return self.open().pools(kinds)
 
     def bind(self, part: str, inputs: Mapping[str, Any], sizes: Mapping[str, int], pools: Sequence[Any]) -> Bound:
         return self.open().parts[part].bind(inputs, sizes, pools)

@@ -1,10 +1,11 @@
 """What a model's inputs and outputs are to generation, as `decoder.json` holds it."""
 
-import math
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from graphopt.runtime.memory import Kind
 
 FILE = "decoder.json"
 
@@ -15,14 +16,17 @@ class Pool(NamedTuple):
     dtype: str
     shape: list[int]
 
-    @property
-    def bytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+    def kind(self, entries: int) -> Kind:
+        return Kind((entries, *self.shape), np.dtype(self.dtype))
 
 
 class Pools(NamedTuple):
     own: list[Pool]  # for the tokens that are written
     source: list[Pool]  # for an encoder's
+
+    @property
+    def entry_bytes(self) -> list[int]:
+        return [sum(pool.kind(1).bytes for pool in pools) for pools in self]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from graphopt.runtime.runner import Bound, Runner
 from graphopt.runtime.signature import Signature
 
 _WIDTH_STEP = 64  # a step is prepared again only when its table of entries must widen
-_LEAST_ENTRIES, _MOST_ENTRIES = 4096, 2**31 - 1
+_LEAST_ENTRIES, _MOST_ENTRIES = 1024, 2**31 - 1
 _KEPT_BYTES = 2**28  # a larger cache is given back when its call ends
 
 
@@ -83,10 +83,7 @@ class Cache:
 
     def __init__(self, runner: Runner, pools: Pools, capacities: tuple[int, ...]) -> None:
         self.capacities = capacities
-        self.own, self.source = (
-            [runner.pool((capacity, *pool.shape), pool.dtype) for pool in kind]
-            for capacity, kind in zip(capacities, pools)
-        )
+        self.own, self.source = (runner.pools([x.kind(count) for x in kind]) for count, kind in zip(capacities, pools))
         self.sizes = dict(zip(("own_capacity", "source_capacity"), capacities))
         self.inputs = {
             f"{name} pool {n}": x for name, xs in (("own", self.own), ("source", self.source)) for n, x in enumerate(xs)
@@ -98,7 +95,6 @@ class Caches:
 
     def __init__(self, runner: Runner, pools: Pools) -> None:
         self._runner, self._pools, self._spare = runner, pools, list[Cache]()
-        self._bytes = [sum(pool.bytes for pool in kind) for kind in pools]
 
     @contextlib.contextmanager
     def lend(self, *needed: int) -> Iterator[Cache]:
@@ -111,7 +107,7 @@ class Caches:
         if not cache or any(have < need for have, need in zip(cache.capacities, needed)):
             cache = Cache(self._runner, self._pools, tuple(max(need, _LEAST_ENTRIES) for need in needed))
         yield cache
-        if np.dot(self._bytes, cache.capacities) <= _KEPT_BYTES:
+        if np.dot(self._pools.entry_bytes, cache.capacities) <= _KEPT_BYTES:
             self._spare.append(cache)
 
 
