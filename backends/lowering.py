@@ -130,10 +130,11 @@ class Lowering:
             bits=x.attrs["bits"] if bounds else 8,
             outliers=outliers.shape[-1] if outliers else 0,
             experts=experts,
+            sparse=bool(bounds) and x.attrs.get("sparse", False),
         )
         reads = [
             read,
-            Read(values, layout=f"{kernel.stacking}panels"),
+            Read(values, layout="transposed" if kernel.sparse else f"{kernel.stacking}panels"),
             Read(self._derived(_columns, weight if bounds else values, *(bias.args[2:0:-1] if outliers else [bias]))),
             bounds and Read(base(bounds), by_row=True),
             kernel.bits == 7 and Read(self._derived(pair_sums, values)),

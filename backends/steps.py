@@ -47,6 +47,7 @@ class Matmul(Kernel):
     bits: int = 8  # with 7, there are pair sums: see `pairing`
     outliers: int = 0
     experts: int = 0  # whose weights and columns are stacked
+    sparse: bool = False  # most of its codes are zero
 
     @property
     def stacking(self) -> str:

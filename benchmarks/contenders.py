@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import AutoTokenizer
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from workloads import Batch, Workload
 
@@ -18,6 +19,10 @@ Runner = Callable[[Batch], np.ndarray]
 
 def tensors(batch: Batch) -> dict[str, torch.Tensor]:
     return {name: torch.from_numpy(value) for name, value in batch.items()}
+
+
+def call(work: Workload, model: Any, batch: dict[str, Any]) -> Any:
+    return model.generate(**batch, **work.generation) if work.generation else model(**batch)
 
 
 def example(work: Workload) -> dict[str, torch.Tensor]:
@@ -39,8 +44,8 @@ def pytorch(work: Workload, folder: Path, threads: int, dtype: torch.dtype, comp
 
     @torch.no_grad()
     def run(batch: Batch) -> np.ndarray:
-        output = model(**tensors(batch))
-        return output.float().numpy()
+        output = call(work, model, tensors(batch))
+        return (output.float() if output.is_floating_point() else output).numpy()
 
     return run
 
@@ -143,6 +148,8 @@ def ctranslate2(work: Workload, folder: Path, threads: int, precision: str) -> R
     path = folder / "model"
     if not path.exists():
         ctranslate2.converters.TransformersConverter(work.checkpoint).convert(str(path), quantization=precision)
+    if work.generation:
+        return ct2_translator(work, ctranslate2.Translator(str(path), intra_threads=threads, compute_type=precision))
     return ct2_encoder(work, ctranslate2.Encoder(str(path), intra_threads=threads, compute_type=precision))
 
 
@@ -162,12 +169,28 @@ def ct2_encoder(work: Workload, encoder: Any) -> Runner:
     return torch.no_grad()(lambda batch: work.model(**tensors(batch)).numpy())
 
 
+def ct2_translator(work: Workload, translator: Any) -> Runner:
+    tokenizer, options = AutoTokenizer.from_pretrained(work.checkpoint), work.generation
+
+    def run(batch: Batch) -> np.ndarray:
+        rows = [
+            tokenizer.convert_ids_to_tokens(ids[mask == 1])
+            for ids, mask in zip(batch["input_ids"], batch["attention_mask"])
+        ]
+        results = translator.translate_batch(
+            rows, beam_size=options["num_beams"], max_decoding_length=options["max_new_tokens"]
+        )
+        ids = [torch.tensor(tokenizer.convert_tokens_to_ids(result.hypotheses[0])) for result in results]
+        return torch.nn.utils.rnn.pad_sequence(ids, batch_first=True, padding_value=tokenizer.pad_token_id).numpy()
+
+    return run
+
+
 def graphopt(work: Workload, folder: Path, threads: int, passes: list[str] | None, **options: Any) -> Runner:
     import graphopt
 
     graphopt.optimize(work.model, [tensors(batch) for batch in work.samples], passes, **options).save(folder / "model")
-    model = graphopt.load(folder / "model", threads=threads)
-    return lambda batch: model(**batch)
+    return partial(call, work, graphopt.load(folder / "model", threads=threads))
 
 
 def graphopt_lossy(work: Workload, folder: Path, threads: int, name: str) -> Runner:
@@ -175,7 +198,7 @@ def graphopt_lossy(work: Workload, folder: Path, threads: int, name: str) -> Run
 
     @torch.no_grad()
     def metric(model: Any) -> float:
-        return work.validation.score([model(**tensors(batch)).numpy() for batch in work.validation.batches])
+        return work.validation.score([call(work, model, tensors(batch)).numpy() for batch in work.validation.batches])
 
     return graphopt(work, folder, threads, [name, "int8"], max_drop=0.02, metric=work.validation and metric)
 

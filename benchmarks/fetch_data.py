@@ -1,9 +1,10 @@
 """Downloads the public data that the races use, as JSON Lines: python fetch_data.py [FOLDER]
 
 SST-2: Socher et al. 2013. STS-B: Cer et al. 2017. XQuAD: Rajpurkar et al. 2016, Artetxe et al. 2020.
-WikiText-2: Merity et al. 2016. Each stays under its own licence.
+WikiText-2: Merity et al. 2016. WMT: Bojar et al. 2013 and 2014. Each stays under its own licence.
 """
 
+import itertools
 import json
 import re
 import sys
@@ -26,6 +27,11 @@ def splits() -> dict[str, list[dict]]:
             {"text": row["sentence1"], "text_pair": row["sentence2"], "label": 5 * row["score"]} for row in stsb[theirs]
         ]
     found["sst2/valid"] = [{"text": row["text"], "label": row["label"]} for row in sst2["test"]][:911]
+    for language, (ours, theirs) in itertools.product(("de", "fr"), (("train", "validation"), ("eval", "test"))):
+        pairs = (
+            row["translation"] for row in load_dataset("wmt/wmt14", f"{language}-en", split=theirs, streaming=True)
+        )
+        found[f"wmt_en_{language}/{ours}"] = [{"text": pair["en"], "target": pair[language]} for pair in pairs]
     return found
 
 

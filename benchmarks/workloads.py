@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ class Workload:
     samples: list[Batch]  # unlabelled inputs for an optimiser
     test: Scored  # timed and judged; no optimiser sees it
     validation: Scored | None = None  # labelled inputs for an optimiser
+    generation: dict[str, Any] = field(default_factory=dict)  # if set, the job is `generate` with these options
 
 
 class Head(torch.nn.Module):
@@ -160,6 +161,45 @@ def fill(data: Path, checkpoint: str, length: int) -> Workload:
     return Workload(checkpoint, model, "masked accuracy", samples, scored(test, 2**14), scored(train[:8], 2**14))
 
 
+LANGUAGES = {"en_de": "English to German", "en_fr": "English to French"}
+
+
+def prompts(checkpoint: str, rows: Sequence[Row], pair: str, size: int) -> list[Batch]:
+    return encode(checkpoint, [{"text": f"translate {LANGUAGES[pair]}: {row['text']}"} for row in rows], size)
+
+
+def teacher_forced(checkpoint: str, model: Any, rows: Sequence[Row], pair: str, size: int) -> list[Batch]:
+    targets = (x["input_ids"] for x in encode(checkpoint, [{"text": row["target"]} for row in rows], size))
+    shifted = (model.prepare_decoder_input_ids_from_labels(torch.from_numpy(ids)).numpy() for ids in targets)
+    return [x | {"decoder_input_ids": ids} for x, ids in zip(prompts(checkpoint, rows, pair, size), shifted)]
+
+
+def translate(data: Path, checkpoint: str, size: int, sentences: int) -> Workload:
+    """Greedy English to German on WMT news, in arrival order."""
+    import sacrebleu
+
+    tokenizer, model = (
+        hf.AutoTokenizer.from_pretrained(checkpoint),
+        hf.AutoModelForSeq2SeqLM.from_pretrained(checkpoint),
+    )
+
+    def scored(rows: list[Row], size: int) -> Scored:
+        def score(outputs: list[np.ndarray]) -> float:
+            texts = [text for ids in outputs for text in tokenizer.batch_decode(ids, skip_special_tokens=True)]
+            return sacrebleu.corpus_bleu(texts, [[row["target"] for row in rows]]).score
+
+        return Scored(prompts(checkpoint, rows, "en_de", size), score)
+
+    train, test = shuffled(read(data, "wmt_en_de/train")), shuffled(read(data, "wmt_en_de/eval"))
+    samples, options = (
+        teacher_forced(checkpoint, model, train[320:], "en_de", 32),
+        {"max_new_tokens": 128, "num_beams": 1},
+    )
+    return Workload(
+        checkpoint, model, "BLEU", samples, scored(test[:sentences], size), scored(train[:320], 32), options
+    )
+
+
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 WORKLOADS: dict[str, Callable[..., Workload]] = {
     "classify-1": partial(classify, checkpoint=SST2, size=1),
@@ -169,4 +209,6 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "full-128": partial(fill, checkpoint="google-bert/bert-base-uncased", length=128),
     "long-4096": partial(fill, checkpoint="answerdotai/ModernBERT-base", length=4096),
     "long-8192": partial(fill, checkpoint="answerdotai/ModernBERT-base", length=8192),
+    "translate-1": partial(translate, checkpoint="google-t5/t5-small", size=1, sentences=320),
+    "translate-32": partial(translate, checkpoint="google-t5/t5-small", size=32, sentences=960),
 }

@@ -20,12 +20,13 @@ if TYPE_CHECKING:
     from graphopt.api import optimize, trace, trainable
     from graphopt.comparing.api import compare
     from graphopt.comparing.results import Comparison
+    from graphopt.metrics import bleu, perplexity
     from graphopt.packaging import package
     from graphopt.passes import BigBird, Distil, Experts, Int8, Prune
     from graphopt.report import Report
     from graphopt.runtime.model import Model, load
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "BigBird",
     "BuildError",
@@ -45,10 +46,12 @@ __all__ = [
     "QualityError",
     "Report",
     "UnsupportedError",
+    "bleu",
     "compare",
     "load",
     "optimize",
     "package",
+    "perplexity",
     "trace",
     "trainable",
 ]
@@ -59,6 +62,8 @@ _HOMES = {
     "trace": "api",
     "compare": "comparing.api",
     "Comparison": "comparing.results",
+    "bleu": "metrics",
+    "perplexity": "metrics",
     "package": "packaging",
     "trainable": "api",
     "BigBird": "passes",

@@ -56,7 +56,9 @@ def optimize(
     files = _assets(model) | assets.tokenizer_assets(tokenizer)
     original, signature, graph, context, judging = _trace(model, samples, max_length, progress, asked)
     backends = machine.backends(graph, context)
-    if not backends[0].has_int8:
+    if (is_rounded := bool(graph.find("dequantize_weight"))) and passes:
+        raise OptionError("this model was trained with int8, so no pass can change it; leave passes unset")
+    if is_rounded or not backends[0].has_int8:
         asked = tuple(step for step in asked if not isinstance(step, Int8))
     context.seven_bits_are_faster = backends[0].seven_bits_are_faster
     progress("running the original")
@@ -106,15 +108,14 @@ def trainable(
 
     `balance` weighs the routers' balance losses in its `auxiliary_loss`. `jitter` is the noise on a router's input.
     """
-    *steps, last = _recipe(passes or [])
-    if not isinstance(last, Fuse):
-        raise OptionError(f"{last.name} leaves no weights to train; train first, and then give it to optimize")
+    steps = _recipe(passes or [])
+    steps = steps[:-1] if isinstance(steps[-1], Fuse) else steps  # whole layers can still be restructured afterwards
     if not all(isinstance(x, int | float) and 0 <= x < math.inf for x in (balance, jitter)):
         raise OptionError(f"balance and jitter are numbers from 0, not {balance!r} and {jitter!r}")
-    original, signature, graph, context, _ = _trace(model, samples, max_length, lambda stage: None, tuple(steps))
+    original, signature, graph, context, _ = _trace(model, samples, max_length, lambda stage: None, steps)
     context.kinds = output_kinds_of(signature, graph, original, None)
     after = functools.partial(graph_after, graph, context)
-    layers = TrainableGraph(after(_settled(tuple(steps), after, context, must_change=True)), None, balance, jitter)
+    layers = TrainableGraph(after(_settled(steps, after, context, must_change=True)), None, balance, jitter)
     return Trainable(layers, signature, context.real_positions, _assets(model), context.kinds)
 
 

@@ -57,7 +57,7 @@ class Building:
         return Job(graph, constants, self.signature, samples, self.threads, self._is_exact(graph), parts)
 
     def _is_exact(self, graph: Graph) -> bool:
-        return graph.outputs == self.graph_after((Fuse(),)).outputs and not graph.find("quantize")
+        return graph.outputs == self.graph_after((Fuse(),)).outputs and not graph.find("dequantize_weight")
 
     def model(self, job: Job, runner: Runner, decoding: Decoding | None = None) -> Model:
         described = {"graph": to_json(job.graph, job.constants), "signature": self.signature.to_json()}

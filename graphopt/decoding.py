@@ -75,7 +75,7 @@ def decoding_of(graph: Graph, signature: Signature, roles: Roles, cache_bits: in
 def measured(model: Model, exact: Graph, samples: Sequence[Mapping[str, Tensor]]) -> dict[str, Any]:
     """The KL divergence from the exact graph of a forward pass, and of the same tokens decoded one by one."""
     roles, forward, stepped, tokens = model.decoder.roles, Tally("scores"), Tally("scores"), 0
-    for inputs, sizes, real in _flush_calls(model, samples):
+    for inputs, sizes, real in flush_calls(model, samples):
         wanted = run(exact, {name: torch.from_numpy(x) for name, x in inputs.items()})[roles.scores]
         forward.add(torch.from_numpy(model.runner.run(inputs, sizes)[roles.scores]), wanted, real)
         stepped.add(torch.from_numpy(np.stack([*model.decoder.forced(inputs)], 1)), wanted, real)
@@ -85,7 +85,8 @@ def measured(model: Model, exact: Graph, samples: Sequence[Mapping[str, Tensor]]
     return {"entry_bytes": roles.pools and roles.pools.entry_bytes, "tokens": tokens, **divergences}
 
 
-def _flush_calls(model: Model, samples: Sequence[Mapping[str, Tensor]]) -> Iterator[tuple[Any, Any, Tensor]]:
+def flush_calls(model: Model, samples: Sequence[Mapping[str, Tensor]]) -> Iterator[tuple[Any, Any, Tensor]]:
+    """The start of each sample with its padding on the right: its inputs, its sizes, and its real positions."""
     roles, signature = model.decoder.roles, model.signature
     by_row = {entry.name for entry in signature.inputs if entry.shape[:1] == ["batch"]}
     for sample in samples:

@@ -77,7 +77,7 @@ def _leans_on_general_kernel(graph: Graph, context: Context) -> bool:
 
 
 def _has_computed_weight(node: Node) -> bool:
-    return node.op == "linear" and node.args[1].op != "constant"
+    return node.op == "linear" and node.args[1].op not in ("constant", "dequantize_weight")
 
 
 def _is_windows(node: Node) -> bool:

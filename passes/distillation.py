@@ -78,9 +78,9 @@ class Distil(Pass):
 
         @torch.no_grad()
         def held_loss() -> float:
-            return sum(float(loss(model, sample)[0]) for sample in held)
+            return sum(float(loss(model.eval(), sample)[0]) for sample in held)
 
-        before = held_loss()
+        before, _ = held_loss(), model.train()
         seconds = max(self.seconds - 2 * (time.monotonic() - started), 1e-9)  # the last check takes as long again
         sizes = [max(float(x.detach().square().mean().sqrt()), 1e-3) for x in model.parameters()]
         optimizer = torch.optim.Adam([{"params": [x]} for x in model.parameters()], betas=(0.9, 0.98), fused=True)

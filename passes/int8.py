@@ -19,15 +19,18 @@ from graphopt.ir import Graph, Node, routing
 from graphopt.ir.build import constant, elementwise, linear, loads_of
 from graphopt.ir.ops import VIEWS
 from graphopt.ir.sizes import product
+from graphopt.ir.trainable import weights_of
 from graphopt.passes.attention import judged_lengths, suits_integers
 from graphopt.passes.base import Context, Pass
-from graphopt.passes.calibration import Activations, observe
+from graphopt.passes.calibration import Activations, extremes, observe
+from graphopt.passes.distillation import Distil
 from graphopt.passes.harm import cheapest_cures, estimate_harm
 from graphopt.passes.rounding import round_weights
 from graphopt.passes.smoothing import Smoothing, centring, choose_smoothing
 
 _DEEPEST = 2**16  # more inputs than this could overflow a 32-bit sum
 _SHALLOWEST = 192  # with fewer inputs, seven bits are no faster
+_MEASURING_STEPS, _TRAINING_STEPS, _TRAINING_RATE = 200, 200, 3e-4
 _LONG = 768  # tokens; in shorter rows, 8-bit attention saves too little to be worth its error
 
 
@@ -35,7 +38,8 @@ _LONG = 768  # tokens; in shorter rows, 8-bit attention saves too little to be w
 class Int8(Pass):
     """Layers are named as the report names them, and * is a wildcard."""
 
-    ranges: str = "token"  # or "fixed": one range for each layer, from the samples
+    ranges: str = "token"  # or one for each layer: "fixed", measured on the samples, or "learnt" by training on them
+    steps: int | None = None  # of that measuring or training
     smoothing: float | None = None  # the share of each channel's spread that moves into the weights; None: chosen
     bits: int | None = None  # 8, or 7, which some processors multiply faster; None: 7 if this one does
     attention_bits: int | None = None  # 16, or 8, which is faster on long rows; None: 8 if the samples have those
@@ -48,8 +52,12 @@ class Int8(Pass):
     needs = f"it has no attention, no table of words, and no linear layer with {NARROWEST} outputs or more"
 
     def __post_init__(self) -> None:
-        if self.ranges not in ("token", "fixed"):
-            raise OptionError(f"int8's ranges are 'token' or 'fixed', not {self.ranges!r}")
+        if self.ranges not in ("token", "fixed", "learnt"):
+            raise OptionError(f"int8's ranges are 'token', 'fixed' or 'learnt', not {self.ranges!r}")
+        if self.steps is not None and not (
+            isinstance(self.steps, int | float) and self.steps >= 1 and self.ranges != "token"
+        ):
+            raise OptionError(f"int8's steps are a count from 1, for fixed or learnt ranges, not {self.steps!r}")
         if self.smoothing is not None and not (isinstance(self.smoothing, int | float) and 0 <= self.smoothing <= 1):
             raise OptionError(f"int8's smoothing is a number from 0 to 1, not {self.smoothing!r}")
         if self.bits not in (None, 7, 8):
@@ -65,7 +73,7 @@ class Int8(Pass):
     @property
     def budget_share(self) -> float:
         """The last bit buys less time than the others did, so it must come cheap."""
-        return 1 / 3 if self.bits == 7 else 1.0
+        return 0.2 if self.bits == 7 else 1.0
 
     def settled(self, graph: Graph, context: Context) -> Pass:
         narrow = dataclasses.replace(self, bits=7)
@@ -77,7 +85,11 @@ class Int8(Pass):
         return dataclasses.replace(self, bits=7 if is_wanted else 8, attention_bits=attention_bits)
 
     def apply(self, graph: Graph, context: Context) -> Graph:
-        return graph.replace(self._changes(graph, context))
+        rounded = graph.replace(self._changes(graph, context))
+        if self.ranges != "learnt" or not rounded.find("quantize"):
+            return rounded
+        training = Distil(steps=int(self.steps or _TRAINING_STEPS), rate=_TRAINING_RATE)
+        return training.train(rounded, context.original or graph, weights_of(rounded), context.plenty(), context)
 
     def retreats(self, graph: Graph, context: Context) -> list[Pass]:
         """First back to 8 bits, then to float."""
@@ -115,7 +127,7 @@ class Int8(Pass):
                 return node.but(args=(_weight(node.args[0], bits, context), node.args[1]))
             return self._linear(node, bits, graph, context)
 
-        options = self.ranges, self.smoothing, self.attention_bits
+        options = self.ranges, self.steps, self.smoothing, self.attention_bits
         return {
             node: context.once(("int8", *options, bits, node), partial(changed, node, bits))
             for node, bits in self._bits(graph).items()
@@ -123,13 +135,18 @@ class Int8(Pass):
 
     def _linear(self, node: Node, bits: int, graph: Graph, context: Context) -> Node:
         x, weight, bias, *rest = node.args
-        seen = observe(graph, context).get(x) if self.smoothing != 0 or self.ranges == "fixed" else None
-        if self.ranges == "fixed" and not seen:
+        ranges = "token" if self.ranges == "token" else "fixed"
+        seen = observe(graph, context).get(x) if self.smoothing != 0 or ranges == "fixed" else None
+        if ranges == "fixed" and not seen:
             raise OptionError("fixed ranges need samples to fit to, besides those that judge: give two rows or more")
-        smoothing = None
+        is_sparse, smoothing = (
+            bool(seen and seen.is_sparse and not loads_of(node) and not node.attrs.get("gated")),
+            None,
+        )
+        bits = 8 if is_sparse else bits
         if seen and len(graph.users[weight]) == 1:
-            choose = partial(choose_smoothing, seen, weight.tensor, self.smoothing, self.ranges)
-            smoothing = context.once(("smoothing", self.ranges, self.smoothing, seen, weight), choose)
+            choose = partial(choose_smoothing, seen, weight.tensor, self.smoothing, ranges)
+            smoothing = context.once(("smoothing", ranges, self.smoothing, seen, weight), choose)
         elif seen and self.smoothing != 0:
             smoothing = centring(seen, weight.tensor)
         if smoothing:
@@ -143,10 +160,15 @@ class Int8(Pass):
                 )
                 bias = linear(outliers, constant(weight.tensor[:, smoothing.outliers]), bias, loads=loads_of(node))
             x = elementwise("add", elementwise("mul", x, constant(smoothing.factor)), constant(smoothing.offset))
-        bounds = constant(_fixed(seen, smoothing)) if seen and self.ranges == "fixed" else None
+        steps = int(self.steps if self.steps and self.ranges == "fixed" else _MEASURING_STEPS)
+        bounds = (
+            constant(_fixed(extremes(graph, context, steps)[node.args[0]], smoothing)) if ranges == "fixed" else None
+        )
         bounds = bounds or Node("minmax", (x,), (*x.shape[:-1], 2), x.dtype)
         codes = Node("quantize", (x, bounds), x.shape, torch.uint8, {"bits": bits})
-        rounded = Node("dequantize", (codes, bounds), x.shape, x.dtype, {"bits": bits})
+        rounded = Node(
+            "dequantize", (codes, bounds), x.shape, x.dtype, {"bits": bits} | ({"sparse": True} if is_sparse else {})
+        )
         return node.but(args=(rounded, _weight(weight, bits, context, seen, smoothing), bias, *rest))
 
 

@@ -40,8 +40,8 @@ class Smoothing:
 class _Fit:
     """The sizes of a layer's channels, from which any smoothing follows."""
 
-    def __init__(self, rows: Tensor, gain: Tensor) -> None:
-        self.centre = rows.mean(0)
+    def __init__(self, rows: Tensor, gain: Tensor, keeps_zeros: bool) -> None:
+        self.centre = rows.mean(0) * (not keeps_zeros)
         squares = (rows - self.centre).double().square()
         self.loudest = (squares.mean(0) * gain).argsort(descending=True)
         # A channel that is quiet in the samples may be loud later, so none is turned up far past the usual one.
@@ -59,7 +59,7 @@ class _Fit:
 
 def centring(seen: Activations, weight: Tensor) -> Smoothing:
     """All that can be done for a tied weight, which must stay as it is."""
-    smoothing = _Fit(seen.rows, weight.square().sum(0))(0, min(_MANY, weight.shape[1] // 32))
+    smoothing = _Fit(seen.rows, weight.square().sum(0), seen.is_sparse)(0, min(_MANY, weight.shape[1] // 32))
     return Smoothing(smoothing.centre, smoothing.factor.sign(), smoothing.outliers, moves_weights=False)
 
 
@@ -69,7 +69,7 @@ def choose_smoothing(seen: Activations, weight: Tensor, strength: float | None, 
         return None
     size, gain = weight.abs(), weight.square().sum(0)
     fitted, held = seen.rows.chunk(2)
-    trial = _Fit(fitted, gain)
+    trial = _Fit(fitted, gain, seen.is_sparse)
 
     def noise(smoothing: Smoothing | None) -> float:
         rows, inverse = (smoothing(held), smoothing.inverse) if smoothing else (held, torch.ones_like(gain))
@@ -84,4 +84,4 @@ def choose_smoothing(seen: Activations, weight: Tensor, strength: float | None, 
     if strength is None:
         noises = {None: noise(None)} | {option: noise(trial(option, outliers)) for option in _STRENGTHS}
         strength = min(noises, key=noises.__getitem__)
-    return None if strength is None else _Fit(seen.rows, gain)(strength, outliers)
+    return None if strength is None else _Fit(seen.rows, gain, seen.is_sparse)(strength, outliers)

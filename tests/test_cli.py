@@ -74,9 +74,12 @@ def test_an_encoder_decoder_scores_each_rows_target(cli, checkpoint, tmp_path):
         part.save_pretrained(tmp_path / "t5")
     data = write(tmp_path / "rows.csv", 'text,Target\nnot good,bad\nbad,"a very , very bad film"')
     cli("optimize", tmp_path / "t5", "--passes", "none", "--backend", "onnxruntime", "-o", tmp_path / "fast")
-    first = results(cli("run", tmp_path / "fast", "--data", data))[0]
+    first = results(cli("run", tmp_path / "fast", "--data", data, "--logits"))[0]
     ids, labels = (tokenizer(text, return_tensors="pt").input_ids for text in ("not good", "bad"))
     torch.testing.assert_close(torch.tensor(first["logits"]), model(ids, labels=labels).logits[0], atol=1e-4, rtol=1e-4)
+    written = results(cli("run", tmp_path / "fast", "--data", data, "--num-beams", 2, "--max-new-tokens", 6))[0]
+    wanted = model.generate(ids, num_beams=2, max_new_tokens=6)[0, 1:]
+    assert written["text"] == tokenizer.backend_tokenizer.decode(wanted.tolist())
 
 
 def test_sentence_transformers_pooling_and_dense_layers(cli, checkpoint, tmp_path):

@@ -229,5 +229,3 @@ def test_passes_that_cannot_apply_say_why():
         rewritten(Experts((0.5, 0.5)))
     with pytest.raises(OptionError, match="no feed-forward layer"):
         graphopt.optimize(nn.Linear(WIDTH, 5), SAMPLES[:3], ["experts"])
-    with pytest.raises(OptionError, match="train first"):
-        graphopt.trainable(Block(), SAMPLES, ["int8"])

@@ -44,7 +44,7 @@ def test_a_folder_round_trips_whole(classifier, saved, tmp_path, batch):
 
 
 @pytest.mark.skipif("avx2" not in processor.family(), reason="the folder holds x86-64 kernels")
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_folder_of_an_earlier_format_opens_whole(version, tmp_path):
     old = graphopt.load(Path(__file__).parent / "folders" / f"format-{version}")
     old.save(tmp_path)

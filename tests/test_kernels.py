@@ -14,7 +14,7 @@ from graphopt.backends.cpu.library import build_library, compile_module
 from graphopt.backends.cpu.product import Product
 from graphopt.backends.lowering import lower
 from graphopt.backends.plan import plan
-from graphopt.ir import Graph, Node, build, run
+from graphopt.ir import Graph, Node, ancestry, build, caching, run
 from graphopt.ir.interpreter import bind
 from graphopt.ir.serial import Constants
 from graphopt.ir.sizes import symbol
@@ -170,3 +170,46 @@ def test_every_instruction_set_compiles_to_vector_code(compiled, name, instructi
     assert instruction in compile_module(isa, product.functions(isa)).inspect_source("asm")
     kernels = {step.kernel.name: step.kernel for step in lower(compiled("llama", exact=False)[2].graph).steps}
     assert build_library(isa, kernels, {}).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(("depth", "width"), [(37, 19), (300, 333)])
+def test_a_sparse_input_gives_the_dense_kernels_results(isa, depth, width):
+    dense, inputs = linear_graph(depth, width, "relu")
+
+    def sparse_inputs(rows, zeros=0.9):
+        return inputs(rows) | {"x": torch.rand(rows, depth) * (torch.rand(rows, depth) > zeros)}
+
+    graph = Int8().apply(dense, Context(inputs(2), [sparse_inputs(200)]))
+    (marked,) = graph.find("dequantize")
+    plain = graph.replace({marked: marked.but(attrs={"bits": 8})})
+    assert marked.attrs["sparse"]
+    for call in sparse_inputs(1), sparse_inputs(130), sparse_inputs(3, zeros=1), inputs(5):
+        torch.testing.assert_close(native(graph, isa, call), native(plain, isa, call), atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "bits", "is_own", "left"),
+    [(6, 2, 8, True, None), (5, 1, 32, True, 70), (3, 3, 8, False, None)],
+)
+def test_attention_over_a_cache(isa, heads, key_heads, bits, is_own, left):
+    torch.manual_seed(0)
+    counts, tensors = torch.tensor([0, 1, 63, 64, 149]), {}
+
+    def given(tensor):
+        tensors[name := f"x{len(tensors)}"] = tensor
+        return build.placeholder(name, tuple(tensor.shape), tensor.dtype)
+
+    def entries(count, size):
+        x = given(torch.randn(count, key_heads, size))
+        bounds = Node("minmax", (x,), (count, key_heads, 2), x.dtype)
+        codes = Node("quantize", (x, bounds), x.shape, torch.uint8, {"bits": 8})
+        return Node("dequantize", (codes, bounds), x.shape, x.dtype, {"bits": 8}) if bits == 8 else x
+
+    own = [entries(5, size) if is_own else None for size in (22, 40)]
+    tables = given(torch.randint(200, (5, 150), dtype=torch.int32)), given(counts)
+    args = given(torch.randn(5, heads * 22)), entries(200, 22), entries(200, 40), *own, *tables
+    attrs = {"heads": heads, "scale": 0.4, "left": left}
+    node = Node("cached_attention", (*args, given(torch.randn(heads, 5, 150))), (5, heads * 40), torch.float32, attrs)
+    graph = Graph(tuple(x for x in ancestry([node]) if x.op == "input"), (node,))
+    torch.testing.assert_close(native(graph, isa, tensors), run(graph, tensors)[0], atol=2e-3, rtol=0)
+    torch.testing.assert_close(run(graph.with_outputs([caching.opened(node)]), tensors), run(graph, tensors))

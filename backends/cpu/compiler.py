@@ -31,7 +31,7 @@ class CpuBackend(Backend):
         derived, host = Derived(), host_isa()
         main, *parts = (with_key_blocks(lower(graph, derived)) for graph in (job.graph, *job.parts.values()))
         kernels = {step.kernel.name: step.kernel for lowered in (main, *parts) for step in lowered.steps}
-        tiles = fastest_tiles(host, [spec for spec in kernels.values() if isinstance(spec, Matmul)])
+        tiles = fastest_tiles(host, [spec for spec in kernels.values() if isinstance(spec, Matmul) and not spec.sparse])
         libraries = {
             name: _builder(ISAS[name], kernels, tiles if name == host.name else {}) for name in processor.family()
         }

@@ -70,7 +70,10 @@ class Epilogue:
         if not self.bounds:
             return let(total + bias)
         low, high = (self.bounds[side if spec.fixed_bounds else 2 * row + side] for side in (0, 1))
-        step, offset = let((high - low) * (1 / (2**spec.bits - 1))), self.run.isa.code_offset(spec.bits)
+        step, offset = (
+            let((high - low) * (1 / (2**spec.bits - 1))),
+            0 if spec.sparse else self.run.isa.code_offset(spec.bits),
+        )
         if self.column_pairs and row_pairs is not None:
             total = total - self.column_pairs.load(column, width) - row_pairs
         scale, scaled_sum, *outlier_weights = factors

@@ -22,6 +22,7 @@ from graphopt.backends.cpu.driver import driver_functions
 from graphopt.backends.cpu.isa import Isa, Tile
 from graphopt.backends.cpu.layout import emit_layout, emit_routes
 from graphopt.backends.cpu.matmul import MatmulKernel, products_used
+from graphopt.backends.cpu.matmul_sparse import SparseMatmulKernel
 from graphopt.backends.cpu.rows import RowsKernel
 from graphopt.backends.script import Function
 from graphopt.backends.steps import Attention, CachedAttention, Kernel, Matmul, Routes, Rows
@@ -34,7 +35,7 @@ def build_library(isa: Isa, kernels: Mapping[str, Kernel], tiles: Mapping[str, T
     for name, spec in kernels.items():
         tile = tiles.get(name, isa.tiles[0])
         sources[f"{name} {tile}"] = functools.partial(kernel_functions, isa, spec, tile)
-        for product in products_used(spec, tile) if isinstance(spec, Matmul) else ():
+        for product in products_used(spec, tile) if isinstance(spec, Matmul) and not spec.sparse else ():
             sources[product.name] = functools.partial(product.functions, isa)
 
     def compiled(key: str) -> bytes:
@@ -50,6 +51,8 @@ def build_library(isa: Isa, kernels: Mapping[str, Kernel], tiles: Mapping[str, T
 def kernel_functions(isa: Isa, spec: Kernel, tile: Tile) -> list[Function]:
     def body(run: Call) -> None:
         match spec:
+            case Matmul(sparse=True):
+                SparseMatmulKernel(spec, run).emit()
             case Matmul():
                 MatmulKernel(spec, tile, run).emit()
             case KeyBlocks():

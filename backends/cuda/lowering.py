@@ -69,7 +69,7 @@ class CudaLowering(Lowering):
 
     def _storage(self, node: Node, wishes: set[torch.dtype | None]) -> torch.dtype:
         is_rounded = None not in wishes and node.op != "minmax"
-        if torch.float32 in wishes or not (is_rounded or node.op in _LARGE):
+        if torch.float32 in wishes or not (is_rounded or node.op in _LARGE) or node.op == "cached_attention":
             return torch.float32
         if node.op in ("linear", "attention") and self.operand_type(node) == torch.float32:
             return torch.float32

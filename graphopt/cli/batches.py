@@ -35,6 +35,14 @@ def is_text(path: Path) -> bool:
     return not path.is_dir() and path.suffix.lower() != ".npz"
 
 
+def tokenizer_in(files: Mapping[str, bytes]) -> Any:
+    from tokenizers import Tokenizer
+
+    if "tokenizer.json" not in files:
+        raise DataError("the model has no tokenizer, so it cannot read text; give it .npz tensors")
+    return Tokenizer.from_buffer(files["tokenizer.json"])
+
+
 class TextEncoder:
     """Pads on the right, where padding moves no token's position, so that a row's result is its own.
 
@@ -42,22 +50,18 @@ class TextEncoder:
     """
 
     def __init__(self, files: Mapping[str, bytes], longest: int, truncate: bool, has_decoder: bool) -> None:
-        from tokenizers import Tokenizer
-
-        if "tokenizer.json" not in files:
-            raise DataError("the model has no tokenizer, so it cannot read text; give it .npz tensors")
-        config = json.loads(files["tokenizer_config.json"])
-        self._tokenizer = Tokenizer.from_buffer(files["tokenizer.json"])
+        self.tokenizer, config = tokenizer_in(files), json.loads(files["tokenizer_config.json"])
         self._names, self.longest, self._has_decoder = config["model_input_names"], longest, has_decoder
-        self._pad = self._tokenizer.token_to_id(config.get("pad_token") or config.get("eos_token") or "") or 0
+        self._pad = self.tokenizer.token_to_id(config.get("pad_token") or config.get("eos_token") or "") or 0
         self._start = json.loads(files.get("generation_config.json", "{}")).get("decoder_start_token_id", self._pad)
         if truncate:
-            self._tokenizer.enable_truncation(longest)
+            self.tokenizer.enable_truncation(longest)
 
     @classmethod
-    def for_model(cls, model: Model, truncate: bool, longest: int = 2**31) -> "TextEncoder":
+    def for_model(cls, model: Model, truncate: bool, longest: int = 2**31, prompts: bool = False) -> "TextEncoder":
+        """For `prompts`, a decoder is given nothing."""
         longest = min(longest, model.signature.limits.get("length", [0, longest])[1])
-        has_decoder = any(entry.name == "decoder_input_ids" for entry in model.signature.inputs)
+        has_decoder = not prompts and any(entry.name == "decoder_input_ids" for entry in model.signature.inputs)
         return cls(model.files, longest, truncate, has_decoder)
 
     def __call__(self, rows: list[Row]) -> Batch:
@@ -72,7 +76,7 @@ class TextEncoder:
 
     def _encode(self, rows: list[Row], texts: list[Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Ids, token types and the mask."""
-        encodings = self._tokenizer.encode_batch_fast(texts)
+        encodings = self.tokenizer.encode_batch_fast(texts)
         lengths = np.array([len(encoding) for encoding in encodings])
         if lengths.max() > self.longest:
             first = int(np.argmax(lengths > self.longest))

@@ -14,7 +14,7 @@ from graphopt.runtime.folder import MANIFEST
 
 
 def main(options: argparse.Namespace) -> None:
-    check_file(options.output)  # before the work, not after it
+    check_file(options.output / "model.onnx" if options.with_past else options.output)  # before the work, not after it
     with stages(*BUILDING, "exporting") as show:
         if Path(options.model, MANIFEST).exists():
             if changed := [name for name, usual in BUILD_DEFAULTS.items() if getattr(options, name) != usual]:
@@ -26,7 +26,13 @@ def main(options: argparse.Namespace) -> None:
         else:
             fast, samples = build(_for_provider(options), show), None
         show("exporting")
-        written = fast.export_onnx(options.output, options.provider, standard_ops=options.standard_ops, samples=samples)
+        written = fast.export_onnx(
+            options.output,
+            options.provider,
+            standard_ops=options.standard_ops,
+            samples=samples,
+            with_past=options.with_past,
+        )
     print(written)
 
 

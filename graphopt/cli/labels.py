@@ -1,4 +1,4 @@
-"""A task's own score, where the data has labels that the model predicts."""
+"""A task's own score, where the data has labels or targets that the model predicts."""
 
 import json
 import math
@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from graphopt import metrics
 from graphopt.assets import model_assets
 from graphopt.cli.batches import TextEncoder, chunks
 from graphopt.cli.progress import say
 from graphopt.cli.rows import Row
-from graphopt.errors import DataError
+from graphopt.errors import DataError, OptionError
 from graphopt.runtime.model import Model
 
 Metric = Callable[[Any], float]
@@ -61,6 +62,27 @@ def metric_on(rows: list[Row], names: list[str], encode: TextEncoder) -> Metric:
         return float(np.corrcoef(logits[:, 0], truth)[0, 1] if is_regression else np.mean(logits.argmax(1) == truth))
 
     return metric
+
+
+def scorable(rows: list[Row], metric: str) -> list[Row]:
+    rows, fewest = ([row for row in rows if row.target], FEWEST_LABELS) if metric == "bleu" else (rows, 4)
+    if len(rows) < fewest:
+        raise DataError(
+            f"--metric {metric} needs {fewest} rows{' with a target' * (metric == 'bleu')}, not {len(rows)}"
+        )
+    return rows
+
+
+def writing_metric(name: str, rows: list[Row], encode: TextEncoder) -> Metric:
+    rows = sorted(rows, key=lambda row: len(row.text))
+    calls = [encode(chunk).inputs for chunk in chunks(rows, 32 if name == "bleu" else 2)]
+    say(f"quality is {name} over {len(rows)} rows")
+    if name == "perplexity":
+        return metrics.perplexity(calls)
+    if "decoder_input_ids" not in calls[0]:
+        raise OptionError("--metric bleu is for an encoder-decoder model; use perplexity")
+    prompts = [{name: x for name, x in call.items() if not name.startswith("decoder_")} for call in calls]
+    return metrics.bleu(encode.tokenizer, prompts, [str(row.target) for row in rows])
 
 
 def _number(row: Row, names: list[str]) -> float:

@@ -16,6 +16,7 @@ BUILD_DEFAULTS = {
     "passes": None,
     "recipe": None,
     "max_drop": 0.01,
+    "metric": None,
     "target": "cpu",
     "backend": "auto",
     "max_length": None,
@@ -55,6 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("-o", "--output", type=Path, required=True, metavar="FILE.onnx")
     export.add_argument("--provider", choices=("cpu", "cuda", "tensorrt"), default="cpu", help="that will run it (cpu)")
     export.add_argument("--standard-ops", action="store_true", help="use standard operators only, for other runtimes")
+    export.add_argument("--with-past", action="store_true", help="write the files that generate, into the folder -o")
 
     for command in (optimize, export):
         passes = command.add_mutually_exclusive_group()
@@ -63,6 +65,9 @@ def _parser() -> argparse.ArgumentParser:
         )
         passes.add_argument("--recipe", type=Path, metavar="FILE", help="a folder's recipe.json, to build it again")
         command.add_argument("--max-drop", type=_budget, help="the share of quality that may be lost (0.01), or none")
+        command.add_argument(
+            "--metric", choices=("bleu", "perplexity"), help="hold the budget on this, for a model that generates"
+        )
         command.add_argument("--target", help="cpu, cuda, or cuda:sm_90 to build without a GPU (cpu)")
         command.add_argument("--backend", choices=("auto", "tvm", "onnxruntime"), help="(auto)")
         command.add_argument("--max-length", type=_count, help="the longest input to accept (the model's own limit)")
@@ -79,6 +84,12 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--data", type=Path, required=True, metavar="FILE", help=_DATA)
     run.add_argument("--batch-size", type=_count, default=32, help="rows in a call (32)")
     run.add_argument("--truncate", action="store_true", help="cut rows that are too long, and do not refuse them")
+    run.add_argument(
+        "--max-new-tokens", type=_count, metavar="N", help="the most that a model may write for a row (256)"
+    )
+    run.add_argument("--num-beams", type=_count, metavar="N", help="(the model's own setting, or 1)")
+    run.add_argument("--generate", action="append", default=[], metavar="NAME=VALUE", help="any option of generate")
+    run.add_argument("--logits", action="store_true", help="write the outputs of a forward pass, and generate nothing")
 
     compare = commands.add_parser("compare", help="time models turn by turn, or set two saved reports side by side")
     _add_comparing(compare)

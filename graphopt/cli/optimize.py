@@ -37,7 +37,7 @@ def build(options: argparse.Namespace, show: Callable[[str], None]) -> graphopt.
         and (learner := next((x for x in passes or () if x.needs_own_samples), None))
     ):
         raise OptionError(f"{learner.name} learns from your inputs, so it needs --data with a few thousand rows")
-    samples, metric = prepare(source, options.data, options.max_length)
+    samples, metric = prepare(source, options.data, options.max_length, options.metric)
     fast = graphopt.optimize(
         source.model,
         samples,

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -16,8 +16,12 @@ import graphopt
 from graphopt.cli.batches import Batch, TextEncoder, chunks, is_text, other_batches
 from graphopt.cli.progress import progress_bar
 from graphopt.cli.rows import read_rows
-from graphopt.errors import DataError, UnsupportedError
+from graphopt.cli.writing import Writer, options_of
+from graphopt.errors import DataError, OptionError, UnsupportedError
+from graphopt.runtime.generating import roles
 from graphopt.runtime.model import Model
+
+Rows = Iterable[dict[str, Any]]
 
 
 def main(options: argparse.Namespace) -> None:
@@ -25,30 +29,27 @@ def main(options: argparse.Namespace) -> None:
     os.environ.setdefault("RAYON_NUM_THREADS", str(1 + model.threads // 4))  # the tokenizer's, which work beside them
     limits = model.signature.limits
     size = min(options.batch_size, limits["batch"][1] if "batch" in limits else int(model.signature.inputs[0].shape[0]))
+    settings, writes = options_of(options), roles.FILE in model.files and not options.logits
+    if settings and options.logits:
+        raise OptionError("--logits gives one forward pass, so it takes no option for generating")
+    answer = Writer(model, settings) if writes or settings else _Describer(model)
     if is_text(options.data):
-        encode = TextEncoder.for_model(model, options.truncate)
+        encode = TextEncoder.for_model(model, options.truncate, prompts=writes)
         batches = map(encode, chunks(read_rows(options.data), size))
     else:
         batches = other_batches(options.data, model.files, size)  # type: ignore[assignment]
-    describe, done = _Describer(model), 0
+    done = 0
     with progress_bar(shown=not sys.stdout.isatty()) as bar:
         task = bar.add_task("", total=None)
-        for batch, results in _answered(model, batches):
-            lines = [
-                orjson.dumps(row, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE)
-                for row in describe(batch, results)
-            ]
+        for rows in _answered(answer, batches):
+            lines = [orjson.dumps(row, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE) for row in rows]
             sys.stdout.buffer.write(b"".join(lines))
             bar.update(task, description=f"{(done := done + len(lines)):,} rows")
 
 
-def _answered(model: Model, batches: Iterable[Batch]) -> Iterator[tuple[Batch, list[np.ndarray]]]:
+def _answered(answer: Callable[[Batch], Rows], batches: Iterable[Batch]) -> Iterator[Rows]:
     """The model works on one batch while the next is read and the last is written."""
-
-    def answer(batch: Batch) -> tuple[Batch, list[np.ndarray]]:
-        return batch, model.runner.run(*model.signature.check(batch.inputs))
-
-    waiting, fault = deque[Future[tuple[Batch, list[np.ndarray]]]](), None
+    waiting, fault = deque[Future[Rows]](), None
     with ThreadPoolExecutor(1) as worker:
         try:
             for batch in batches:
@@ -74,10 +75,14 @@ class _Describer:
         if shared := [name for name, (_, shape) in model.outputs.items() if shape[:1] != [rows]]:
             raise UnsupportedError(f"the output {shared[0]} has no row for each input row; call the model from Python")
 
-    def __call__(self, batch: Batch, results: list[np.ndarray]) -> Iterator[dict[str, Any]]:
+    def __call__(self, batch: Batch) -> Rows:
+        """Runs the model now, and describes the rows as they are read."""
+        return self._described(batch, self.model.runner.run(*self.model.signature.check(batch.inputs)))
+
+    def _described(self, batch: Batch, results: list[np.ndarray]) -> Rows:
         columns = {name: self._unpadded(batch, name, result) for name, result in zip(self.model.outputs, results)}
         columns = ({"file": batch.files} if batch.files else {}) | self._labels(columns.get("logits")) | columns
-        return (dict(zip(columns, row)) for row in zip(*columns.values()))
+        yield from (dict(zip(columns, row)) for row in zip(*columns.values()))
 
     def _unpadded(self, batch: Batch, name: str, rows: Any) -> Any:
         for axis, size in enumerate(self.model.outputs[name].shape[1:]):

@@ -108,7 +108,8 @@ def _from_hub(name: str, trust: bool) -> Source:
     if model.main_input_name == "pixel_values":
         return Source(model, {"preprocessor_config.json": image_processor(name, trust).to_json_string().encode()})
     if model.main_input_name != "input_ids":
-        return Source(model)
+        writes_text = model.can_generate() and find("tokenizer_config.json")
+        return Source(model, open_tokenizer(name, trust) if writes_text else {})
     tokenizer = hf.AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
     if is_encoder:
         from graphopt.cli.sentences import SentenceEncoder

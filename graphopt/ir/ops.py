@@ -188,7 +188,7 @@ def attention(
     def split(x: Tensor, parts: int) -> Tensor:
         x = (x.bfloat16().to(x.dtype) if half else x).unflatten(-1, (parts, -1)).transpose(1, 2)
         step = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127 if integer else None
-        return x if step is None else (x / step).round() * step
+        return x if step is None else x + ((x / step).round() * step - x).detach()  # the gradient passes through
 
     parts = [split(query, heads), split(key, key_heads), split(value, key_heads)]
     if pattern:
@@ -260,7 +260,8 @@ def quantize(x: Tensor, bounds: Tensor, bits: int) -> Tensor:
 
 
 @define
-def dequantize(codes: Tensor, bounds: Tensor, bits: int) -> Tensor:
+def dequantize(codes: Tensor, bounds: Tensor, bits: int, sparse: bool = False) -> Tensor:
+    """`sparse` tells a back end that most codes were zero on the samples."""
     low, step = _low_and_step(bounds, bits)
     return low + codes * step
 

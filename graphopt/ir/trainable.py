@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from graphopt.ir.build import constant
 from graphopt.ir.graph import Graph, Node
 from graphopt.ir.interpreter import Observer, apply, bind, evaluate
 from graphopt.ir.routing import balance_loss, routers
+from graphopt.ir.simulation import Ranges, as_node, as_used, unrounded
 
 _WEIGHTS = {
     "linear": slice(1, 3),
@@ -22,7 +22,7 @@ _WEIGHTS = {
 def weights_of(graph: Graph) -> list[Node]:
     """The constants that layers learn. Others, such as masks and rotary angles, are structure."""
     found = (x for node in graph.find(*_WEIGHTS) for x in node.args[_WEIGHTS[node.op]] if x)
-    return [x for x in dict.fromkeys(found) if x.op == "constant" and x.dtype.is_floating_point]
+    return [x for x in dict.fromkeys(found) if x.op in ("constant", "dequantize_weight") and x.dtype.is_floating_point]
 
 
 def _untied(graph: Graph) -> Graph:
@@ -42,7 +42,7 @@ def _untied(graph: Graph) -> Graph:
 class TrainableGraph(nn.Module):
     """After each call, `auxiliary_loss` holds `balance` times the routers' balance losses.
 
-    In training mode a router's input is multiplied by noise within `jitter` of one.
+    In training mode a router's input is multiplied by noise within `jitter` of one, and fixed ranges follow the data.
     """
 
     def __init__(
@@ -52,25 +52,28 @@ class TrainableGraph(nn.Module):
         graph = _untied(graph) if trained is None else graph
         self._graph, self._routers, self.balance, self.jitter = graph, routers(graph), balance, jitter
         self._trained = list(weights_of(graph) if trained is None else trained)
-        self.weights = nn.ParameterList(node.tensor.clone() for node in self._trained)
+        self.weights, self.ranges = nn.ParameterList(map(unrounded, self._trained)), Ranges(graph)
         self.auxiliary_loss = torch.zeros(())
 
     def forward(self, inputs: Mapping[str, Tensor], observe: Observer | None = None) -> list[Tensor]:
         values, sizes = bind(self._graph, inputs)
-        values |= zip(self._trained, self.weights)
-        read = {x for router in self._routers for x in router.operands}
+        values |= {node: as_used(node, x) for node, x in zip(self._trained, self.weights)} | self.ranges.values()
+        read = {x for node in (*self._routers, *self._graph.find("quantize")) for x in node.operands}
         operands, losses = dict(values), []
 
         def watch(node: Node, value: Tensor) -> Tensor:
             if node in self._routers:
                 value = self._jittered(node, operands) if self.training and self.jitter else value
                 losses.append(balance_loss(value, self._routers[node]))
+            value = self.ranges(node, value, operands)
             seen = observe(node, value) if observe else None
             value = value if seen is None else seen
             if node in read:
                 operands[node] = value
             return value
 
+        for node in self._graph.inputs:
+            self.ranges(node, values[node], operands)
         results = evaluate(self._graph.outputs, values, sizes, watch)
         self.auxiliary_loss = self.balance * sum(losses, torch.zeros(()))
         return results
@@ -81,7 +84,6 @@ class TrainableGraph(nn.Module):
         return apply(router, {**operands, router.args[0]: x * noise}, {})
 
     def graph(self) -> Graph:
-        """With the weights as they are now."""
-        return self._graph.replace(
-            {old: constant(new.detach().clone()) for old, new in zip(self._trained, self.weights)}
-        )
+        """With the weights and the ranges as they are now."""
+        weights = {old: as_node(old, new) for old, new in zip(self._trained, self.weights)}
+        return self._graph.replace(weights | self.ranges.nodes())

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 from graphopt.errors import FolderError
 from graphopt.runtime.runner import Contents
 
-FORMAT = 3
+FORMAT = 4
 MANIFEST = "graphopt.json"
 _RUNNERS = ("native", "onnx", "cuda", "interpreted")
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2

@@ -84,15 +84,17 @@ class Model:
         *,
         standard_ops: bool = False,
         samples: Iterable[Any] | None = None,
+        with_past: bool = False,
     ) -> Export:
         """Writes an ONNX file in the form that suits `provider`: "cpu", "cuda" or "tensorrt".
 
         The file is run and held to the model's quality budget first. A loaded model has lost its samples, so give it
         some; without them it is checked on random inputs. `standard_ops` is for runtimes other than ONNX Runtime.
+        If `with_past`, `path` is a folder for the files that generate with past keys and values.
         """
         from graphopt.exporting import export_onnx
 
-        return export_onnx(self, path, provider, standard_ops, samples)
+        return export_onnx(self, path, provider, standard_ops, samples, with_past)
 
 
 def load(folder: str | os.PathLike[str], threads: int | None = None) -> Model:

@@ -103,6 +103,13 @@ class FileRunner(Runner):
     def run(self, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int]) -> list[np.ndarray]:
         return run_session(self._session, inputs)
 
+    @property
+    def shapes(self) -> dict[str, list[Any]]:
+        return {entry.name: entry.shape for entry in self._session.get_inputs()}
+
+    def named(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {entry.name: x for entry, x in zip(self._session.get_outputs(), self.run(inputs, {}))}
+
 
 def open_runner(folder: Folder, threads: int) -> Runner:
     settings = json.loads(folder.read(_SETTINGS))

@@ -34,7 +34,7 @@ class TimedEngine(Engine):
 
     def _step(self, step: Mapping[str, Any]) -> dict[str, int]:
         watch = Stopwatch(step["kernel"].partition("_")[0], step["origin"])
-        for operand in (x for x in step["operands"] if x.get("layout", "").endswith("panels")):
+        for operand in (x for x in step["operands"] if x.get("layout", "plain") != "plain"):
             (shape, dtype), experts = self._weights.kinds[operand["weight"]], stacking(operand["layout"])[0]
             watch.dtype, watch.multiplications = dtype.name, math.prod(shape) // experts
         kernel = _KERNEL((step["kernel"], self._library))

@@ -2,6 +2,7 @@
 
 `panels` holds a matrix [columns, depth] as [columns / 16, depth in 32-bit words, 16], padded with zeros.
 `gated panels` does so for each half of the columns, and `8 panels` or `8 gated panels` for each of eight experts.
+`transposed` holds a matrix of bytes as [depth, columns], with each row padded to whole cache lines.
 """
 
 import math
@@ -51,6 +52,8 @@ class Weights:
         layout = min((layout for held, layout in self._held if held == name), key="plain".__ne__)
         if layout == "plain":
             return self._held[name, layout].view(dtype).reshape(shape).copy()
+        if layout == "transposed":
+            return self._held[name, layout].view(dtype).reshape(shape[1], -1)[:, : shape[0]].T.copy()
         parts, _, words, _ = grid = _grid(kind, layout)
         rows = self._held[name, layout].view(np.int32).reshape(grid).swapaxes(2, 3).copy().reshape(parts, -1, words)
         return np.ascontiguousarray(rows.view(dtype)[:, : shape[0] // parts, : shape[1]]).reshape(shape)
@@ -69,12 +72,17 @@ def _grid(kind: Kind, layout: str) -> tuple[int, int, int, int]:
 
 
 def _bytes(kind: Kind, layout: str) -> int:
+    if layout == "transposed":
+        return kind.shape[1] * rounded(kind.shape[0])
     return kind.bytes if layout == "plain" else 4 * math.prod(_grid(kind, layout))
 
 
 def _arrange(array: np.ndarray, layout: str, memory: np.ndarray) -> None:
     if layout == "plain":
         memory.view(array.dtype)[:] = array.ravel()
+        return
+    if layout == "transposed":
+        memory.view(array.dtype).reshape(array.shape[1], -1)[:, : len(array)] = array.T
         return
     parts, panels, words, _ = grid = _grid(Kind(array.shape, array.dtype), layout)
     rows = array.reshape(parts, -1, array.shape[1])

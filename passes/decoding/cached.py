@@ -15,11 +15,11 @@ from graphopt.ir.build import elementwise, placeholder, reshape
 from graphopt.ir.graph import inherit
 from graphopt.ir.sizes import symbol
 from graphopt.ir.text import dtype_name
-from graphopt.passes.decoding.stream import WIDTH, Stream
+from graphopt.passes.decoding.stream import Stream
 from graphopt.passes.selection import push_selection
 from graphopt.runtime.generating.roles import Pool, Pools
 
-_ROWS = symbol("rows")
+_ROWS, _WIDTH = symbol("rows"), symbol("width")
 
 
 def cached_graphs(stream: Stream, bits: int) -> tuple[dict[str, Graph], Pools]:
@@ -67,13 +67,13 @@ def _step(stream: Stream, own: list[Node], source: list[Node], bits: int) -> Gra
         entries = placeholder(f"{name} entries", (_ROWS, width), torch.int32)
         return [entries, placeholder(f"{name} counts", (_ROWS,), torch.int64)]
 
-    own_pools, source_pools, own_table = pools("own", own), pools("source", source), table("own", WIDTH)
+    own_pools, source_pools, own_table = pools("own", own), pools("source", source), table("own", _WIDTH)
     source_table = table("source", symbol("source_width")) if source else []
     unread, added = {True: iter(own_pools), False: iter(source_pools)}, list[Node]()
 
     @functools.cache
     def whole(bias: Node, heads: int) -> Node:
-        return build.expand(reshape(bias, bias.shape[1:]), (heads, _ROWS, WIDTH))
+        return build.expand(reshape(bias, bias.shape[1:]), (heads, _ROWS, _WIDTH))
 
     def attend(node: Node, query: Node, key: Node | None, value: Node | None, bias: Node | None) -> Node:
         past = [_read(unread[bool(key)]) for _ in range(2)]
@@ -85,5 +85,5 @@ def _step(stream: Stream, own: list[Node], source: list[Node], bits: int) -> Gra
         return Node("cached_attention", args, (_ROWS, node.shape[1]), node.dtype, attrs)
 
     given = {name: placeholder(name, (_ROWS,), stream.inputs[name].dtype) for name in stream.roles.carried}
-    scores = stream.rebuilt(own_table[1], given, attend)
+    scores = stream.rebuilt(own_table[1], given, attend, _WIDTH)
     return Graph((*given.values(), *own_table, *source_table, *own_pools, *source_pools), (scores, *added))

@@ -13,13 +13,12 @@ from graphopt.ir import Graph, Node, Size, ancestry, build, evaluate
 from graphopt.ir.build import is_fixed, reshape
 from graphopt.ir.graph import inherit
 from graphopt.ir.ops import ELEMENTWISE, REDUCTIONS
-from graphopt.ir.sizes import is_static, is_symbolic, symbol
+from graphopt.ir.sizes import is_static, is_symbolic, symbols_in
 from graphopt.passes.decoding.positions import Positions, Refusal, check_ignores_length, with_sizes
 from graphopt.runtime.generating.roles import Roles
 
 # Takes an attention, its query, key and value for the new tokens (or None for an encoder's), and its bias.
 Attend = Callable[[Node, Node, Node | None, Node | None, Node | None], Node]
-WIDTH = symbol("width")  # of a bias: more than any position
 
 _BY_ROW = {*ELEMENTWISE, "linear", "norm", "embedding", "rotary", "minmax", "quantize", "dequantize", "reshape"}
 _BY_ROW |= {"expand", "dispatch", "loads", "combine", "attention", "pack"}
@@ -86,11 +85,14 @@ class Stream:
         if written.intersection(ancestry(x for node in self.cross for x in node.args[1:3])):
             raise Refusal("its encoder reads the tokens that it writes")
 
-    def rebuilt(self, positions: Node, given: Mapping[str, Node], attend: Attend) -> Node:
-        """The scores of new tokens at these positions. `given` has their ids, and any other input that they have."""
+    def rebuilt(self, positions: Node, given: Mapping[str, Node], attend: Attend, width: Size) -> Node:
+        """The scores of new tokens at these positions, which are below `width`.
+
+        `given` has their ids, and any other input that they have.
+        """
         (rows,) = positions.shape
         sizes = {self.count: rows} if self.count.is_Symbol else {self.batch: rows, self.length: 1}
-        positional, new = self._positional(positions, given), dict[Node, Node]()
+        positional, new = self._positional(positions, given, width), dict[Node, Node]()
         for node in self.nodes:
             if node.op == "pack":
                 found = build.expand(positional(node.args[0], 3, 1), (1, rows, node.shape[1]))
@@ -104,14 +106,14 @@ class Stream:
             new[node] = inherit(found, node.origin)
         return new[self.scores]
 
-    def _positional(self, positions: Node, given: Mapping[str, Node]) -> Callable[[Node, int, int], Node]:
+    def _positional(self, positions: Node, given: Mapping[str, Node], width: Size) -> Callable[[Node, int, int], Node]:
         """For one row without padding, as each token's positions are those that it would have in such a row."""
-        sizes = {self.batch: 1, self.length: WIDTH}
+        sizes = {self.batch: 1, self.length: width}
         new = {self.inputs[name]: with_sizes(self.inputs[name], sizes) for name in given}
         finder = Positions(positions, {new[self.inputs[name]]: x for name, x in given.items()})
-        new |= {x: build.full((1, WIDTH), 1, x.dtype) for x in map(self.inputs.__getitem__, self.roles.masks)}
-        new |= {self.inputs[name]: reshape(build.arange(WIDTH), (1, WIDTH)) for name in self.roles.positions}
-        allowed = set(ancestry([positions, *given.values()]))
+        new |= {x: build.full((1, width), 1, x.dtype) for x in map(self.inputs.__getitem__, self.roles.masks)}
+        new |= {self.inputs[name]: reshape(build.arange(width), (1, width)) for name in self.roles.positions}
+        allowed, known = set(ancestry([positions, *given.values()])), set(symbols_in([width, *positions.shape]))
 
         @functools.cache
         def positional(root: Node, rank: int, axis: int) -> Node:
@@ -120,12 +122,8 @@ class Stream:
                 new[node] = with_sizes(node, sizes).with_operands(new.__getitem__)
             found = finder.at(reshape(new[root], build.to_rank(new[root].shape, rank)), axis)
             for node in ancestry([found], lambda node: () if node in allowed else node.operands):
-                if node not in allowed and (node.op == "input" or _has_other_sizes(node, positions.shape[0])):
+                if node not in allowed and (node.op == "input" or not known.issuperset(node.symbols)):
                     raise Refusal(f"{root.origin or 'a layer'} reads more than a token's own id and position")
             return found
 
         return positional
-
-
-def _has_other_sizes(node: Node, rows: Size) -> bool:
-    return bool(set(node.symbols) - {WIDTH, *rows.free_symbols})
