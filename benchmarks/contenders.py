@@ -186,10 +186,11 @@ def ct2_translator(work: Workload, translator: Any) -> Runner:
     return run
 
 
-def graphopt(work: Workload, folder: Path, threads: int, passes: list[str] | None, **options: Any) -> Runner:
+def graphopt(work: Workload, folder: Path, threads: int, **options: Any) -> Runner:
     import graphopt
 
-    graphopt.optimize(work.model, [tensors(batch) for batch in work.samples], passes, **options).save(folder / "model")
+    build = graphopt.search if "time_limit" in options else graphopt.optimize
+    build(work.model, [tensors(batch) for batch in work.samples], **options).save(folder / "model")
     return partial(call, work, graphopt.load(folder / "model", threads=threads))
 
 
@@ -200,7 +201,8 @@ def graphopt_lossy(work: Workload, folder: Path, threads: int, name: str) -> Run
     def metric(model: Any) -> float:
         return work.validation.score([call(work, model, tensors(batch)).numpy() for batch in work.validation.batches])
 
-    return graphopt(work, folder, threads, [name, "int8"], max_drop=0.02, metric=work.validation and metric)
+    passes = {"time_limit": 1200} if name == "search" else {"passes": [name, "int8"]}
+    return graphopt(work, folder, threads, **passes, max_drop=0.02, metric=work.validation and metric)
 
 
 def graphopt_onnx(work: Workload, folder: Path, threads: int) -> Runner:
@@ -229,6 +231,7 @@ OURS: dict[str, Callable[[Workload, Path, int], Runner]] = {
     "graphopt-8-bits": partial(graphopt, passes=["int8:bits=8"]),
     "graphopt-bigbird": partial(graphopt_lossy, name="bigbird"),
     "graphopt-experts": partial(graphopt_lossy, name="experts"),
+    "graphopt-search": partial(graphopt_lossy, name="search"),
     "graphopt-onnx": graphopt_onnx,
     "graphopt-exact": partial(graphopt, passes=[]),
 }

@@ -22,9 +22,10 @@ if TYPE_CHECKING:
     from graphopt.comparing.results import Comparison
     from graphopt.metrics import bleu, perplexity
     from graphopt.packaging import package
-    from graphopt.passes import BigBird, Distil, Experts, Int8, Prune
+    from graphopt.passes import BigBird, Distil, Experts, Heads, Int8, Prune, Replace
     from graphopt.report import Report
     from graphopt.runtime.model import Model, load
+    from graphopt.searching.api import search
 
 __version__ = "0.4.0"
 __all__ = [
@@ -38,12 +39,14 @@ __all__ = [
     "FolderError",
     "GraphError",
     "GraphoptError",
+    "Heads",
     "InputError",
     "Int8",
     "Model",
     "OptionError",
     "Prune",
     "QualityError",
+    "Replace",
     "Report",
     "UnsupportedError",
     "bleu",
@@ -52,6 +55,7 @@ __all__ = [
     "optimize",
     "package",
     "perplexity",
+    "search",
     "trace",
     "trainable",
 ]
@@ -69,6 +73,9 @@ _HOMES = {
     "BigBird": "passes",
     "Distil": "passes",
     "Experts": "passes",
+    "Heads": "passes",
+    "Replace": "passes",
+    "search": "searching.api",
     "Int8": "passes",
     "Prune": "passes",
     "Report": "report",

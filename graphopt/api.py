@@ -11,8 +11,9 @@ import torch
 
 from graphopt import assets, samples, summary, tiling
 from graphopt.assets import to_bytes
-from graphopt.budget import Recipe
-from graphopt.building import Building, graph_after
+from graphopt.backends.base import Backend
+from graphopt.budget import Candidate, Recipe
+from graphopt.building import Building, graph_after, settled
 from graphopt.errors import InputError, OptionError
 from graphopt.ir import Graph
 from graphopt.ir.trainable import TrainableGraph
@@ -27,6 +28,7 @@ from graphopt.tracing.original import Original
 from graphopt.training import Trainable
 
 STAGES = ("tracing", "rewriting", "running the original", "compiling", "measuring")
+Kinds = Mapping[str, str] | str | None
 _PEEKED = 16  # samples whose shapes show which axes vary
 
 
@@ -41,7 +43,7 @@ def optimize(
     backend: str = "auto",
     *,
     max_length: int | None = None,
-    output_kinds: Mapping[str, str] | str | None = None,
+    output_kinds: Kinds = None,
     tokenizer: Any = None,
     threads: int | None = None,
     progress: Callable[[str], None] = lambda stage: None,
@@ -51,38 +53,80 @@ def optimize(
     `samples` are calls to the model. `passes=[]` keeps float32 results; None adds int8. `metric(model)` is your own
     score, where higher is better. `tokenizer` is saved with the model, and `progress` is told each of `STAGES`.
     """
-    _check_options(max_drop, metric)
+    check_budget(max_drop, metric)
     machine, threads, asked = Target(target, backend), thread_count(threads), _recipe(passes)
-    files = _assets(model) | assets.tokenizer_assets(tokenizer)
-    original, signature, graph, context, judging = _trace(model, samples, max_length, progress, asked)
-    backends = machine.backends(graph, context)
-    if (is_rounded := bool(graph.find("dequantize_weight"))) and passes:
+    found = traced(model, samples, max_length, progress, asked)
+    if (is_rounded := bool(found.graph.find("dequantize_weight"))) and passes:
         raise OptionError("this model was trained with int8, so no pass can change it; leave passes unset")
+    building, backends = building_for(
+        model, found, machine, max_drop, metric, output_kinds, tokenizer, threads, progress
+    )
     if is_rounded or not backends[0].has_int8:
         asked = tuple(step for step in asked if not isinstance(step, Int8))
+    recipe = building.settled(asked, must_change=bool(passes))
+    chosen, best = building.fastest(recipe, backends)
+    written = [step.to_json() for step in building.effective(best.recipe) if not isinstance(step, Fuse)]
+    notes, views = summary.left_alone(best.graph, recipe, best.recipe), building.views(best.recipe, chosen)
+    return finished(model, building, machine, chosen, best, written, notes, views)
+
+
+def building_for(
+    model: torch.nn.Module,
+    found: "Traced",
+    machine: Target,
+    max_drop: float | None,
+    metric: Metric | None,
+    output_kinds: Kinds,
+    tokenizer: Any,
+    threads: int,
+    progress: Callable[[str], None],
+) -> tuple[Building, list[Backend]]:
+    original, signature, graph, context, judging = found
+    files, backends = _assets(model) | assets.tokenizer_assets(tokenizer), machine.backends(graph, context)
     context.seven_bits_are_faster = backends[0].seven_bits_are_faster
     progress("running the original")
-    if isinstance(model, Trainable) and output_kinds is None:
-        output_kinds = model.output_kinds
-    judge = Judge.of_original(original, signature, graph, judging, context.real_positions, output_kinds, metric)
+    kinds = stated_kinds(model, output_kinds)
+    judge = Judge.of_original(original, signature, graph, judging, context.real_positions, kinds, metric)
     context.kinds = judge.kinds
-    building = Building(graph, signature, context, judge, max_drop, files, threads, progress)
-    recipe = _settled(asked, building.graph_after, context, must_change=bool(passes))
-    chosen, best = building.fastest(recipe, backends)
-    job, (fast, views), speed = building.job(best.graph), building.finished(best, chosen), None
+    return Building(graph, signature, context, judge, max_drop, files, threads, progress), backends
+
+
+def stated_kinds(model: torch.nn.Module, output_kinds: Kinds) -> Kinds:
+    return model.output_kinds if isinstance(model, Trainable) and output_kinds is None else output_kinds
+
+
+def finished(
+    model: torch.nn.Module,
+    building: Building,
+    machine: Target,
+    backend: Backend,
+    best: Candidate,
+    recipe: list[dict[str, Any]],
+    notes: list[str],
+    views: dict[str, dict[str, Any]],
+) -> Model:
+    """The chosen candidate, with its report."""
+    job, (fast, own_views), judge, speed = (
+        building.job(best.graph),
+        building.finished(best, backend),
+        building.judge,
+        None,
+    )
     if best.seconds is not None:
-        seconds = judge.time(fast, len(judging)) if machine.device == "cuda" else best.seconds  # a first pass tunes
-        speed = Speed(judge.original_seconds, seconds, threads, fast.runner.processor, fast.instruction_set)
+        seconds = (
+            judge.time(fast, len(judge.samples)) if machine.device == "cuda" else best.seconds
+        )  # a first pass tunes
+        speed = Speed(judge.original_seconds, seconds, building.threads, fast.runner.processor, fast.instruction_set)
     report = Report(
-        recipe=[step.to_json() for step in building.effective(best.recipe) if not isinstance(step, Fuse)],
-        layers=summary.layer_counts(graph, best.graph),
-        notes=context.notes + summary.left_alone(best.graph, recipe, best.recipe) + chosen.notes(job),
+        recipe=recipe,
+        layers=summary.layer_counts(building.graph, best.graph),
+        notes=building.context.notes + notes + backend.notes(job),
         quality=best.quality,
         speed=speed,
         original_bytes=sum(x.nbytes for x in (*model.parameters(), *model.buffers())),
-        bytes=sum(x.nbytes for x in {node.tensor for node in best.graph.find("constant")}),
+        bytes=summary.weight_bytes(best.graph),
         warnings=summary.moved_embeddings(best.graph, best.quality),
-        views=building.views(best.recipe, chosen) | views,
+        views=views | own_views,
     )
     fast.files |= {"report.json": to_bytes(report.to_json()), "recipe.json": to_bytes(report.recipe)}
     fast.evidence = Evidence(judge, job.samples)
@@ -91,7 +135,7 @@ def optimize(
 
 def trace(model: torch.nn.Module, samples: Iterable[Any], *, max_length: int | None = None) -> Graph:
     """The model's graph after the exact rewrites, as a pass of your own receives it."""
-    return _trace(model, samples, max_length, lambda stage: None).graph
+    return traced(model, samples, max_length, lambda stage: None).graph
 
 
 @torch.inference_mode(False)
@@ -112,10 +156,10 @@ def trainable(
     steps = steps[:-1] if isinstance(steps[-1], Fuse) else steps  # whole layers can still be restructured afterwards
     if not all(isinstance(x, int | float) and 0 <= x < math.inf for x in (balance, jitter)):
         raise OptionError(f"balance and jitter are numbers from 0, not {balance!r} and {jitter!r}")
-    original, signature, graph, context, _ = _trace(model, samples, max_length, lambda stage: None, steps)
+    original, signature, graph, context, _ = traced(model, samples, max_length, lambda stage: None, steps)
     context.kinds = output_kinds_of(signature, graph, original, None)
     after = functools.partial(graph_after, graph, context)
-    layers = TrainableGraph(after(_settled(steps, after, context, must_change=True)), None, balance, jitter)
+    layers = TrainableGraph(after(settled(steps, after, context, must_change=True)), None, balance, jitter)
     return Trainable(layers, signature, context.real_positions, _assets(model), context.kinds)
 
 
@@ -123,28 +167,18 @@ def _assets(model: torch.nn.Module) -> dict[str, bytes]:
     return model.files if isinstance(model, Trainable) else assets.model_assets(model)
 
 
-def _settled(asked: Recipe, graph_after: Callable[[Recipe], Graph], context: Context, must_change: bool) -> Recipe:
-    recipe: Recipe = ()
-    for step in asked:
-        before = graph_after(recipe)
-        recipe = (*recipe, step.settled(before, context))
-        if must_change and step.needs and graph_after(recipe).outputs == before.outputs:
-            raise OptionError(f"the {step.name} pass changes nothing in this model: {step.needs}")
-    return recipe
-
-
 def inspect(model: torch.nn.Module, samples: Iterable[Any], graph: bool = False) -> str:
     """What graphopt recognises in a model and what it would leave alone, in words."""
-    traced = _trace(model, samples, None, lambda stage: None)
-    Target("cpu", "auto").backends(traced.graph, traced.context)  # notes the ops that have no kernel
+    found = traced(model, samples, None, lambda stage: None)
+    Target("cpu", "auto").backends(found.graph, found.context)  # notes the ops that have no kernel
     counts = {
-        name: count for name, count in summary.layer_counts(traced.graph, traced.graph).items() if "int8" not in name
+        name: count for name, count in summary.layer_counts(found.graph, found.graph).items() if "int8" not in name
     }
-    parts = [traced.signature, table(layer_rows(counts, traced.context.notes)), *([traced.graph] if graph else [])]
+    parts = [found.signature, table(layer_rows(counts, found.context.notes)), *([found.graph] if graph else [])]
     return "\n".join(map(str, parts))
 
 
-class _Traced(NamedTuple):
+class Traced(NamedTuple):
     original: Original
     signature: Signature
     graph: Graph
@@ -152,13 +186,13 @@ class _Traced(NamedTuple):
     judging: list[dict[str, torch.Tensor]]
 
 
-def _trace(
+def traced(
     model: torch.nn.Module,
     calls: Any,
     max_length: int | None,
     progress: Callable[[str], None],
     asked: Recipe = (),
-) -> _Traced:
+) -> Traced:
     if max_length is not None and not (isinstance(max_length, int) and max_length >= 2):
         raise OptionError(f"max_length must be a whole number from 2, not {max_length!r}")
     if max_length is not None and isinstance(model, Trainable):
@@ -189,10 +223,10 @@ def _trace(
     if positions:
         context.original = tiling.within_tiles(context.original, tile)
         original = tiling.TiledOriginal(original, context.original, captured.signature)
-    return _Traced(original, captured.signature, context.original, context, drawn.judging)
+    return Traced(original, captured.signature, context.original, context, drawn.judging)
 
 
-def _check_options(max_drop: float | None, metric: Metric | None) -> None:
+def check_budget(max_drop: float | None, metric: Metric | None) -> None:
     if max_drop is not None and not (isinstance(max_drop, int | float) and 0 <= max_drop <= 1):
         raise OptionError(f"max_drop is a share from 0 to 1, or None, not {max_drop!r}")
     if metric is not None and not callable(metric):

@@ -16,6 +16,11 @@ _METRIC_MARGIN = 0.7  # restructured layers change many answers both ways, so th
 _FORMATS_SHARE = 0.5  # of the budget, where layers are restructured too
 
 
+def margin_for(has_metric: bool) -> float:
+    """The share of the budget that a model may use if its layers are restructured."""
+    return _METRIC_MARGIN if has_metric else _MARGIN
+
+
 class Candidate(NamedTuple):
     recipe: Recipe
     graph: Graph
@@ -47,7 +52,7 @@ class Budget:
         if any(recipe[n].retreats_halve for n in ladders):  # such a pass refits weights, so none of that work is shared
             best.release()
         best = self.attempt(tuple(recipe[n] if n in ladders else step for n, step in enumerate(best.recipe)))
-        allowed = max_drop * (_METRIC_MARGIN if best.quality.metric else _MARGIN)
+        allowed = max_drop * margin_for(bool(best.quality.metric))
         for position in reversed(ladders):
             if best.quality.drop > allowed:
                 recipes = self._careful(best.recipe, position)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -10,16 +11,18 @@ from graphopt.assets import to_bytes
 from graphopt.backends.base import Backend, Job
 from graphopt.budget import Budget, Candidate, Recipe
 from graphopt.decoding import Decoding, decoding_of, measured, roles_in
-from graphopt.errors import GraphError, GraphoptError, QualityError
+from graphopt.errors import GraphError, GraphoptError, OptionError, QualityError
 from graphopt.ir import Graph
 from graphopt.ir.serial import Constants, to_json
 from graphopt.passes import Context, Fuse, Pass, apply_all
+from graphopt.passes.attention import judged_lengths
 from graphopt.passes.routed.view import routed_view
 from graphopt.quality import Judge
 from graphopt.report import EXACT_DROP
 from graphopt.runtime.model import Model
 from graphopt.runtime.runner import Runner
 from graphopt.runtime.signature import Signature
+from graphopt.samples import rows_in
 
 _CLEARLY = 0.9  # a second back end must take no more than this share of the first's time
 _CACHE_SHARE = 0.25  # of the budget
@@ -34,6 +37,16 @@ def graph_after(graph: Graph, context: Context, steps: Recipe) -> Graph:
     )
 
 
+def settled(asked: Recipe, graph_after: Callable[[Recipe], Graph], context: Context, must_change: bool) -> Recipe:
+    recipe: Recipe = ()
+    for step in asked:
+        before = graph_after(recipe)
+        recipe = (*recipe, step.settled(before, context))
+        if must_change and step.needs and graph_after(recipe).outputs == before.outputs:
+            raise OptionError(f"the {step.name} pass changes nothing in this model: {step.needs}")
+    return recipe
+
+
 @dataclass
 class Building:
     graph: Graph
@@ -46,6 +59,7 @@ class Building:
     progress: Callable[[str], None]
 
     def __post_init__(self) -> None:
+        self.attempt_seconds = 0.0  # the least that building and measuring a graph has taken
         self._roles = roles_in(self.graph, self.signature, self.context)
 
     def graph_after(self, steps: Recipe) -> Graph:
@@ -87,7 +101,7 @@ class Building:
             if decoding.refusal:
                 self.context.note(f"generate takes a whole forward pass for each token, as {decoding.refusal}")
                 break
-            model, is_real = self._built(best.graph, backend, decoding)
+            model, is_real = self.built(best.graph, backend, decoding)
             view = {"cache_bits": decoding.cache_bits, **measured(model, self.graph, self.judge.samples)}
             if self._cache_holds(best, view):
                 views = {"decoding": view}
@@ -117,7 +131,7 @@ class Building:
         budget = math.inf if self.max_drop is None else self.max_drop
         return added <= min(_CACHE_SHARE * budget, budget - best.quality.drop)
 
-    def _built(self, graph: Graph, backend: Backend, decoding: Decoding | None) -> tuple[Model, bool]:
+    def built(self, graph: Graph, backend: Backend, decoding: Decoding | None = None) -> tuple[Model, bool]:
         """A model to measure, and whether it is the real one and no stand-in."""
         stand_in = backend.stand_in(job := self.job(graph, decoding))
         return self.model(job, stand_in or backend.build(job), decoding), not stand_in
@@ -134,12 +148,12 @@ class Building:
             if view := step.view(self.graph_after(recipe[:position]), self.context):
                 views[step.name] = view
                 if control := step.control():
-                    quality = self._attempt(backend, (*recipe[:position], control, *recipe[position + 1 :])).quality
+                    quality = self.attempt(backend, (*recipe[:position], control, *recipe[position + 1 :])).quality
                     view["control"] = asdict(quality)
         return views
 
     def _best(self, recipe: Recipe, backend: Backend) -> Candidate:
-        best = Budget(self.max_drop, functools.partial(self._attempt, backend), self._retreats).best(recipe)
+        best = Budget(self.max_drop, functools.partial(self.attempt, backend), self._retreats).best(recipe)
         quality = best.quality
         if self._is_exact(best.graph):
             if not quality.is_exact:
@@ -150,16 +164,27 @@ class Building:
             )
         return best
 
-    def _attempt(self, backend: Backend, steps: Recipe) -> Candidate:
+    def attempt(self, backend: Backend, steps: Recipe) -> Candidate:
         self.progress("compiling")
         known = self.context.known()
-        graph = self.graph_after(steps)
+        candidate = self.measured(backend, steps, self.graph_after(steps))
+        return candidate._replace(release=functools.partial(self.context.forget, self.context.known() - known))
+
+    def measured(self, backend: Backend, steps: Recipe, graph: Graph) -> Candidate:
+        self.context.check_time()
         decoding = next(self._decodings(graph, steps, backend), None) if self.judge.has_metric else None
-        model, is_real = self._built(graph, backend, decoding)
+        start = time.monotonic()
+        model, is_real = self.built(graph, backend, decoding)
         self.progress("measuring")
         quality = self.judge(model, self.max_drop)
-        release = functools.partial(self.context.forget, self.context.known() - known)
-        return Candidate(steps, graph, model, quality, self.judge.seconds if is_real else None, release)
+        self.attempt_seconds = min(self.attempt_seconds or math.inf, time.monotonic() - start)
+        return Candidate(steps, graph, model, quality, self.judge.seconds if is_real else None, lambda: None)
+
+    def settled(self, asked: Recipe, must_change: bool = False) -> Recipe:
+        return settled(asked, self.graph_after, self.context, must_change)
+
+    def judged_tokens(self) -> int:
+        return sum(judged_lengths(self.graph, self.context)) or sum(rows_in(self.graph, x) for x in self.judge.samples)
 
     def _retreats(self, steps: Recipe, position: int) -> Sequence[Pass]:
         step, before = steps[position], steps[:position]

@@ -1,5 +1,6 @@
 """How far a compiled model is from the original. No labels are needed, every output counts, and padding never does."""
 
+import copy
 import math
 import time
 from collections import Counter
@@ -16,6 +17,7 @@ from graphopt.ir.ops import MASKED
 from graphopt.report import Quality
 from graphopt.runtime import outputs
 from graphopt.runtime.model import Model
+from graphopt.runtime.runner import Runner
 from graphopt.runtime.signature import Signature
 from graphopt.tracing.original import Inputs, Original
 
@@ -93,15 +95,24 @@ class Judge:
             model.runner.run(*call)
         return time.perf_counter() - start
 
-    def __call__(self, model: Model, max_drop: float | None) -> Quality:
+    def first(self, share: float) -> "Judge":
+        """Of this share of the samples, and with no metric."""
+        part = copy.copy(self)
+        part._calls, part._metric = self._calls[: math.ceil(share * len(self._calls))], None
+        return part
+
+    def measures(self, runner: Runner) -> dict[str, dict[str, float]]:
         tallies = [Tally(kind) for kind in self.kinds]
         start = time.perf_counter()
-        results = [model.runner.run(*call) for call in self._calls]
+        results = [runner.run(*call) for call in self._calls]
         self.seconds = time.perf_counter() - start
         for found, answers, real in zip(results, self._answers, self._real):
             for number, tally in enumerate(tallies):
                 tally.add(torch.from_numpy(found[number]), answers[number], real.get(number))
-        measures = {name: tally.measures() for name, tally in zip(self._names, tallies)}
+        return {name: tally.measures() for name, tally in zip(self._names, tallies)}
+
+    def __call__(self, model: Model, max_drop: float | None) -> Quality:
+        measures = self.measures(model.runner)
         scores = [self._score, call_metric(self._metric, model)] if self._metric else None
         lengths = [sizes["length"] for _, sizes in self._calls if "length" in sizes]
         return Quality(

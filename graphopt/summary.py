@@ -30,6 +30,10 @@ def layer_counts(exact: Graph, final: Graph) -> dict[str, list[int]]:
     }
 
 
+def weight_bytes(graph: Graph) -> int:
+    return sum(x.nbytes for x in {node.tensor for node in graph.find("constant")})
+
+
 def left_alone(final: Graph, asked: Recipe, chosen: Recipe) -> list[str]:
     notes, routers = [], routing.routers(final)
     for before, after in zip(asked, chosen):

@@ -72,7 +72,7 @@ def _leans_on_general_kernel(graph: Graph, context: Context) -> bool:
     sizes = sizes_of(graph, context.example)
     work = multiplications(graph, sizes)
     general = sum(count for node, count in work.items() if node.op == "matmul" or _has_computed_weight(node))
-    grouped = (node for node in graph.find("mul") if any(map(_is_windows, node.operands)))  # grouped convolutions
+    grouped = (node for node in graph.find("mul") if any(map(_is_grouped, node.operands)))
     return general + sum(compute(product(node.shape), sizes) for node in grouped) > _GENERAL_SHARE * sum(work.values())
 
 
@@ -80,5 +80,8 @@ def _has_computed_weight(node: Node) -> bool:
     return node.op == "linear" and node.args[1].op not in ("constant", "dequantize_weight")
 
 
-def _is_windows(node: Node) -> bool:
-    return _is_windows(node.args[0]) if is_op(node, "reshape", "permute") else node.op == "windows"
+def _is_grouped(node: Node) -> bool:
+    """Whether it is what a grouped convolution reads. A depthwise one along tokens runs on whole vectors."""
+    if is_op(node, "reshape", "permute"):
+        return _is_grouped(node.args[0])
+    return node.op == "windows" and len(node.attrs["kernel"]) > 1

@@ -5,9 +5,11 @@ from graphopt.passes.bigbird import BigBird
 from graphopt.passes.distillation import Distil
 from graphopt.passes.experts import Experts
 from graphopt.passes.fuse import Fuse
+from graphopt.passes.heads import Heads
 from graphopt.passes.int8 import Int8
 from graphopt.passes.pipeline import LOSSY, apply_all, apply_exact, parse
 from graphopt.passes.prune import Prune
+from graphopt.passes.replace import Replace
 
 __all__ = [
     "LOSSY",
@@ -16,9 +18,11 @@ __all__ = [
     "Distil",
     "Experts",
     "Fuse",
+    "Heads",
     "Int8",
     "Pass",
     "Prune",
+    "Replace",
     "apply_all",
     "apply_exact",
     "parse",

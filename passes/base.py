@@ -1,9 +1,12 @@
 """What a pass is, and what it may know besides the graph."""
 
+import contextlib
 import gc
 import itertools
+import math
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, ClassVar, TypeVar
 
@@ -12,6 +15,11 @@ from torch import Tensor
 from graphopt.ir import Graph, Node
 
 Result = TypeVar("Result")
+Genes = Mapping[str, Any]  # a pass's choice for each layer that it changes
+
+
+class OutOfTime(Exception):
+    """The context's deadline has passed."""
 
 
 @dataclass
@@ -26,13 +34,29 @@ class Context:
     batch: float = 1  # the rows in a usual call, before large ones were cut up
     unread: Iterator[dict[str, Tensor]] = field(default_factory=lambda: iter(()))  # the rest of the user's samples
     judging: Sequence[dict[str, Tensor]] = ()  # for their lengths: a lossy path must be one that they reach
+    most_tokens: float = math.inf  # that there is time to fit to
+    deadline: float = math.inf  # as `time.monotonic` counts
     _done: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, work: Callable[[], Result]) -> Result:
         """For work that several layers or candidates share."""
         if key not in self._done:
+            self.check_time()
             self._done[key] = work()
         return self._done[key]
+
+    def check_time(self) -> None:
+        if time.monotonic() > self.deadline:
+            raise OutOfTime
+
+    @contextlib.contextmanager
+    def forgetting(self, kept: Graph) -> Iterator[None]:
+        """Forgets the work that is done inside, but for what was learnt of the graph `kept` alone."""
+        known = self.known()
+        try:
+            yield
+        finally:
+            self.forget(key for key in self.known() - known if not (isinstance(key, tuple) and key[1:] == (kept,)))
 
     def known(self) -> set[Hashable]:
         return set(self._done)
@@ -89,6 +113,22 @@ class Pass:
     def control(self) -> "Pass | None":
         """A plainer pass that saves as much. Its quality is measured too, and added to the view as "control"."""
         return None
+
+    def genes(self, graph: Graph, context: Context) -> Mapping[str, tuple[Any, ...]]:
+        """For a search: each layer's choices, as JSON values, from the one that changes nothing to the boldest."""
+        return {}
+
+    def with_genes(self, genes: Genes, graph: Graph, context: Context) -> "Pass":
+        """The pass that makes these choices, in those of the layers that the graph still has."""
+        raise NotImplementedError
+
+    def own_genes(self, graph: Graph, context: Context) -> Genes:
+        """The inverse, roughly, for a search to start from."""
+        return {}
+
+    def sketch(self, genes: Genes, graph: Graph, context: Context) -> Graph:
+        """About what `with_genes` would give, from work that many candidates share."""
+        return self.with_genes(genes, graph, context).apply(graph, context)
 
     @property
     def name(self) -> str:

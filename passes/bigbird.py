@@ -15,7 +15,7 @@ from graphopt.ir import Graph, Node
 from graphopt.ir.blocks import EVERY, Pattern
 from graphopt.passes import bigbird_tokens as tokens
 from graphopt.passes.attention import judged_lengths
-from graphopt.passes.base import Context, Pass
+from graphopt.passes.base import Context, Genes, Pass
 from graphopt.passes.bigbird_extras import CHOICES, full_attentions, made_sparse
 from graphopt.passes.bigbird_survey import PUBLISHED, Extras, Survey
 from graphopt.passes.distillation import Distil
@@ -25,6 +25,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "etc": {"extra": 0},
     "longformer": {"extra": 0},
 }
+_SEARCHED = (24, 12, 6, 3, 0)  # extras
 _RUNGS = 7  # of the way back to dense attention
 
 
@@ -130,6 +131,25 @@ class BigBird(Pass):
             "rows": [sum(length > self._pattern.dense_up_to for length in lengths), len(lengths)],
             "layers": self._survey(graph, context).describe(self._extras(graph, context)),
         }
+
+    def genes(self, graph: Graph, context: Context) -> dict[str, tuple[Any, ...]]:
+        """A layer's blocks in all, for each block of queries."""
+        longest = max(judged_lengths(graph, context), default=0)
+        counts = [2 + self.window + extra for extra in _SEARCHED if self._keys(extra) < longest / 2]
+        is_long = longest > 2 * self._keys(PUBLISHED)
+        return dict.fromkeys(full_attentions(graph, context, False), (EVERY, *counts)) if is_long else {}
+
+    def with_genes(self, genes: Genes, graph: Graph, context: Context) -> Pass:
+        extras = {
+            name: genes[name] - 2 - self.window if name in genes else None for name in self._layers(graph, context)
+        }
+        layers = tuple(
+            (name, (extras[name],) * node.attrs["heads"]) for name, node in self._layers(graph, context).items()
+        )
+        return dataclasses.replace(self, layers=layers, choice="content", dense_up_to=2 * self._keys(PUBLISHED))
+
+    def own_genes(self, graph: Graph, context: Context) -> Genes:
+        return {name: 2 + self.window + sum(x) / len(x) for name, x in self._extras(graph, context).items()}
 
     @property
     def _pattern(self) -> Pattern:

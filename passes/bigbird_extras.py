@@ -4,13 +4,12 @@ content: mean(queries of block i) . mean(keys of block j)
 random: hash(head, i) * hash(head, j) mod 2 ** 24
 """
 
-from collections import Counter
-
 import torch
 
 from graphopt.ir import Graph, Node, Shape, Size, build
 from graphopt.ir.blocks import Pattern
 from graphopt.ir.build import constant, elementwise, reshape
+from graphopt.ir.graph import named
 from graphopt.ir.sizes import floordiv, plain
 from graphopt.passes.base import Context
 
@@ -30,9 +29,8 @@ def is_causal(attention: Node) -> bool:
 
 def full_attentions(graph: Graph, context: Context, in_tiles: bool) -> dict[str, Node]:
     """Those of tokens to themselves, each under a name of its own. An extended model's are confined to tiles."""
-    found, counts = {}, Counter[str]()
-    for node in graph.find("attention"):
-        counts[node.origin] += 1
+    found = {}
+    for name, node in named(graph.find("attention")).items():
         query, key, _, bias, query_layout, key_layout = node.args[:6]
         is_own = query_layout is key_layout and query.shape[:-1] == key.shape[:-1]
         is_full = node.attrs.get("left") is None and node.attrs.get("right") in (None, 0)
@@ -40,7 +38,7 @@ def full_attentions(graph: Graph, context: Context, in_tiles: bool) -> dict[str,
             if bias:
                 context.note(f"{node.origin}: attention stays dense, as it has a bias or computes its padding")
             else:
-                found[node.origin + (f"#{counts[node.origin]}" if counts[node.origin] > 1 else "")] = node
+                found[name] = node
     return found
 
 

@@ -8,7 +8,6 @@ import itertools
 import math
 import random
 import time
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from graphopt.errors import OptionError
 from graphopt.ir import Graph, Node, evaluate, run
+from graphopt.ir.graph import named
 from graphopt.ir.interpreter import bind
 from graphopt.ir.ops import MASKED
 from graphopt.ir.trainable import TrainableGraph, weights_of
@@ -89,6 +89,7 @@ class Distil(Pass):
             done = (step + 0.5) / self.steps if self.steps else (time.monotonic() - started) / seconds
             if done >= 1:
                 break
+            context.check_time()
             for group, size in zip(optimizer.param_groups, sizes):
                 group["lr"] = self.rate * size * min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP))
             optimizer.zero_grad()
@@ -112,11 +113,7 @@ def _epochs(samples: Iterable[Inputs]) -> Iterator[Inputs]:
 
 
 def _norms(graph: Graph) -> dict[tuple[object, ...], Node]:
-    counts, found = Counter[str](), {}
-    for node in graph.find("norm"):
-        counts[node.origin] += 1
-        found[node.origin, counts[node.origin], *node.shape] = node
-    return found
+    return {(name, *node.shape): node for name, node in named(graph.find("norm")).items()}
 
 
 class _Loss:

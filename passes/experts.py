@@ -6,6 +6,7 @@ upcycle: ffn(x) -> sum(gate * ffn[top_k(R x)](x))            each is a copy, whi
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,18 +14,20 @@ from typing import Any, Self
 from graphopt.errors import OptionError
 from graphopt.ir import Graph, Node, routing
 from graphopt.ir.build import elementwise
-from graphopt.ir.graph import inherit
-from graphopt.passes.base import Context, Pass
+from graphopt.ir.graph import inherit, named, rewired
+from graphopt.passes.base import Context, Genes, Pass
 from graphopt.passes.prune import Prune
 from graphopt.passes.routed import fitting, nodes
 from graphopt.passes.routed.fitting import Layer, Rows
 from graphopt.passes.routed.refit import (
     PRUNING_TOKENS,
+    SURVEY_TOKENS,
     WEIGHT_ROWS,
     Refit,
     feed_forwards,
     fewest_rows,
     gather,
+    survey,
     width_of,
 )
 from graphopt.passes.routed.view import routed_view
@@ -34,6 +37,7 @@ _MOST_CHOSEN = 32  # experts, unless more are asked for
 _MOST_GROWTH = 8  # of a layer's weights, likewise
 _TOKENS_EACH = 4096  # are sought; with fewer in all, half as many will do
 _UPCYCLED = 8
+_KEEPS, _SKETCHED = (1, 1 / 2, 3 / 8, 1 / 4, 3 / 16, 1 / 8, 1 / 16, 1 / 32), 8  # a search's widths, and experts
 _LANES = 16  # a router scores so many experts at once
 
 
@@ -140,6 +144,38 @@ class Experts(Refit):
             origin = " > ".join(f"{name}.shared" for name in ffn.origin.split(" > "))
             new = elementwise("add", nodes.dense(ffn, shared).but(origin=origin), new)
         return inherit(new, ffn.origin)
+
+    def genes(self, graph: Graph, context: Context) -> dict[str, tuple[Any, ...]]:
+        if not (layers := named(feed_forwards(graph))):
+            return {}
+        self._tokens(graph, context)
+        return {
+            name: tuple({width_of(x, keep): keep for keep in reversed(_KEEPS)}.values())[::-1]
+            for name, x in layers.items()
+        }
+
+    def with_genes(self, genes: Genes, graph: Graph, context: Context) -> Pass:
+        return Experts(tuple(genes.get(name, 1) for name in named(feed_forwards(graph))))
+
+    def own_genes(self, graph: Graph, context: Context) -> Genes:
+        return dict(zip(named(feed_forwards(graph)), self._each("keep", graph).values()))
+
+    def sketch(self, genes: Genes, graph: Graph, context: Context) -> Graph:
+        """With a few experts, fitted to the original's layer on a few thousand tokens."""
+        original, layers = context.original or graph, named(feed_forwards(graph))
+
+        def fitted(ffn: Node, keep: float) -> Node:
+            rows, busy = survey(original, context)[ffn], gather(original, context, SURVEY_TOKENS).rows_a_call[ffn]
+            count = max(min(len(rows.x) // fewest_rows(ffn), _worth_reading(busy), round(2 / keep), _SKETCHED), 1)
+            return Experts(count=count)._fit(original, ffn, rows, keep)
+
+        changes = {}
+        for name, old in (
+            (name, old) for name, old in named(feed_forwards(original)).items() if name in genes and name in layers
+        ):
+            new = context.once(("sketch", old, genes[name]), functools.partial(fitted, old, genes[name]))
+            changes[layers[name]] = rewired(new, old.args[0], layers[name].args[0])
+        return graph.replace(changes)
 
     def view(self, graph: Graph, context: Context) -> dict[str, Any] | None:
         return routed_view(graph, self.fitted(graph, context), context)

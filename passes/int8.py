@@ -7,9 +7,9 @@ attention(q, k, v) -> attention(q, k, v, half, and integer if rows are long)
 
 import dataclasses
 import fnmatch
-from collections import Counter
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,13 +17,15 @@ from torch import Tensor
 from graphopt.errors import OptionError, QualityError
 from graphopt.ir import Graph, Node, routing
 from graphopt.ir.build import constant, elementwise, linear, loads_of
+from graphopt.ir.graph import named
 from graphopt.ir.ops import VIEWS
 from graphopt.ir.sizes import product
 from graphopt.ir.trainable import weights_of
 from graphopt.passes.attention import judged_lengths, suits_integers
-from graphopt.passes.base import Context, Pass
+from graphopt.passes.base import Context, Genes, Pass
 from graphopt.passes.calibration import Activations, extremes, observe
 from graphopt.passes.distillation import Distil
+from graphopt.passes.fuse import Fuse
 from graphopt.passes.harm import cheapest_cures, estimate_harm
 from graphopt.passes.rounding import round_weights
 from graphopt.passes.smoothing import Smoothing, centring, choose_smoothing
@@ -75,7 +77,7 @@ class Int8(Pass):
         """The last bit buys less time than the others did, so it must come cheap."""
         return 0.2 if self.bits == 7 else 1.0
 
-    def settled(self, graph: Graph, context: Context) -> Pass:
+    def settled(self, graph: Graph, context: Context) -> "Int8":
         narrow = dataclasses.replace(self, bits=7)
         is_safe = self.ranges == "token" and self.smoothing != 0 and len(context.samples) > 0
         has_use = self.bits != 8 and 7 in narrow._bits(graph).values()
@@ -104,6 +106,28 @@ class Int8(Pass):
             *([wide] if narrow else []),
             *(dataclasses.replace(wide, keep_float=kept) for kept in floats),
         ]
+
+    def genes(self, graph: Graph, context: Context) -> dict[str, tuple[Any, ...]]:
+        least = self.own_genes(graph, context)
+        return {name: (32, *range(8, least[name] - 1, -1)) for name in least}
+
+    def with_genes(self, genes: Genes, graph: Graph, context: Context) -> Pass:
+        """A layer that has no gene of its own, as an earlier pass made it, gets the fewest bits."""
+        known = layers(Fuse().apply(context.original or graph, context))
+        bits = {name: genes.get(name, 32) for name in layers(graph) if name in known}
+        wide, kept = (tuple(name for name in bits if bits[name] == count) for count in (8, 32))
+        return dataclasses.replace(self, keep_8_bits=wide if self.bits == 7 else (), keep_float=kept)
+
+    def own_genes(self, graph: Graph, context: Context) -> Genes:
+        bits = self._bits(graph)
+        return {name: bits[node] for name, node in layers(graph).items() if node in bits}
+
+    def harms(self, graph: Graph, context: Context) -> dict[str, float]:
+        """Each layer's, at 8 bits. They are estimates, and have no unit."""
+        if not (every := layers(graph)):
+            return {}
+        harms = estimate_harm(graph, dataclasses.replace(self, bits=8)._changes(graph, context), context)
+        return {name: harms[node].error for name, node in every.items()}
 
     def _bits(self, graph: Graph) -> dict[Node, int]:
         """The layers to change, and the bits that each gets."""
@@ -183,11 +207,8 @@ def _matching(patterns: tuple[str, ...], every: dict[str, Node]) -> set[Node]:
 
 def layers(graph: Graph) -> dict[str, Node]:
     """The nodes that int8 can change, each under a name of its own."""
-    found, counts, routers = {}, Counter[str](), routing.routers(graph)
-    for node in (node for node in graph.nodes if _can_change(node) and node not in routers):
-        counts[node.origin] += 1
-        found[node.origin + (f"#{counts[node.origin]}" if counts[node.origin] > 1 else "")] = node
-    return found
+    routers = routing.routers(graph)
+    return named(node for node in graph.nodes if _can_change(node) and node not in routers)
 
 
 def _can_change(node: Node) -> bool:

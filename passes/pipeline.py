@@ -15,6 +15,7 @@ from graphopt.passes.bigbird import BigBird
 from graphopt.passes.distillation import Distil
 from graphopt.passes.experts import Experts
 from graphopt.passes.feed_forward import FeedForward
+from graphopt.passes.heads import Heads
 from graphopt.passes.idioms import Idioms
 from graphopt.passes.int8 import Int8
 from graphopt.passes.masks import Masks
@@ -22,6 +23,7 @@ from graphopt.passes.merge import MergeProjections
 from graphopt.passes.packing import Packing
 from graphopt.passes.permutes import SinkPermutes
 from graphopt.passes.prune import Prune
+from graphopt.passes.replace import Replace
 from graphopt.passes.rotary import Rotary
 from graphopt.passes.selection import RowSelection
 from graphopt.passes.simplify import Simplify
@@ -30,6 +32,8 @@ _RECOGNISE = Simplify(), Idioms(), Absorb(), Rotary(), Attention(), Simplify(), 
 _SKIP_WORK = Packing(), Simplify(), RowSelection(), SinkPermutes(), Simplify()
 _EXACT = (*_RECOGNISE, *_SKIP_WORK, Absorb(), FeedForward(), MergeProjections(), Simplify())
 LOSSY: dict[str, type[Pass]] = {
+    "heads": Heads,
+    "replace": Replace,
     "experts": Experts,
     "prune": Prune,
     "bigbird": BigBird,

@@ -51,6 +51,14 @@ def _parser() -> argparse.ArgumentParser:
     optimize.add_argument("model", metavar="MODEL", help=_MODEL)
     optimize.add_argument("-o", "--output", type=Path, required=True, metavar="FOLDER")
 
+    search = commands.add_parser("search", help="find the fastest model within the budget, and save it")
+    search.add_argument("model", metavar="MODEL", help=_MODEL)
+    search.add_argument("-o", "--output", type=Path, required=True, metavar="FOLDER")
+    search.add_argument("--time-limit", type=_positive, default=600, metavar="SECONDS", help="(600)")
+    search.add_argument("--seed", type=int, default=0)
+    search.add_argument("--checkpoint", type=Path, metavar="FOLDER", help="to go on from, and to keep afterwards")
+    search.add_argument("--ray", metavar="ADDRESS", help="of a Ray cluster to try candidates on, such as auto")
+
     export = commands.add_parser("export", help="write a model or a saved folder as an ONNX file")
     export.add_argument("model", metavar="MODEL|FOLDER", help=f"a saved folder, or {_MODEL}")
     export.add_argument("-o", "--output", type=Path, required=True, metavar="FILE.onnx")
@@ -64,6 +72,7 @@ def _parser() -> argparse.ArgumentParser:
             "--passes", help="the lossy passes, such as int8 or int8:bits=8; none keeps float32 results"
         )
         passes.add_argument("--recipe", type=Path, metavar="FILE", help="a folder's recipe.json, to build it again")
+    for command in (optimize, search, export):
         command.add_argument("--max-drop", type=_budget, help="the share of quality that may be lost (0.01), or none")
         command.add_argument(
             "--metric", choices=("bleu", "perplexity"), help="hold the budget on this, for a model that generates"
@@ -98,10 +107,10 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("model", metavar="MODEL|FOLDER", help=f"a saved folder, or {_MODEL}")
     inspect.add_argument("--graph", action="store_true", help="print the graph too")
 
-    for command in (optimize, export, compare, inspect):
+    for command in (optimize, search, export, compare, inspect):
         command.add_argument("--data", type=Path, metavar="FILE", help=f"real inputs: {_DATA}")
         command.add_argument("--trust-remote-code", action="store_true", help="run code that comes with the model")
-    for command in (optimize, export, run, compare):
+    for command in (optimize, search, export, run, compare):
         command.add_argument("--threads", type=_count, help="all the cores that the process may use, if not given")
     return parser
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -166,6 +166,23 @@ class Graph:
         from graphopt.ir.text import to_text
 
         return to_text(self)
+
+
+def rewired(root: Node, old: Node, new: Node) -> Node:
+    """An expression over `old`, as one over `new`."""
+    twins = {old: new}
+    for node in ancestry([root], lambda node: () if node is old else node.operands):
+        twins[node] = twins.get(node) or node.with_operands(twins.__getitem__)
+    return twins[root]
+
+
+def named(nodes: Iterable[Node]) -> dict[str, Node]:
+    """Each under its origin, with a number if an earlier one has that too."""
+    found, counts = {}, Counter[str]()
+    for node in nodes:
+        counts[node.origin] += 1
+        found[node.origin + (f"#{counts[node.origin]}" if counts[node.origin] > 1 else "")] = node
+    return found
 
 
 def inherit(root: Node, origin: str) -> Node:

@@ -40,8 +40,14 @@ def allocate(size: int, is_lazy: bool = False) -> np.ndarray:
     return array[-address(array) % _HUGE_PAGE * is_large :][:size]
 
 
+class Placed(np.ndarray):
+    """An array that knows its address. Asking NumPy takes microseconds, and a cache has a hundred arrays."""
+
+    start: int = 0
+
+
 def address(array: np.ndarray) -> int:
-    return array.__array_interface__["data"][0]
+    return getattr(array, "start", 0) or array.__array_interface__["data"][0]
 
 
 def give_back() -> None:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from graphopt.errors import InputError
-from graphopt.runtime.memory import LINE, Kind, allocate, rounded
+from graphopt.runtime.memory import LINE, Kind, Placed, address, allocate, rounded
 from graphopt.runtime.processor import model_name
 from graphopt.runtime.signature import Signature, is_torch
 
@@ -48,7 +48,10 @@ class Runner:
             block = allocate(size, is_lazy=True)
         except OSError as error:
             raise InputError(f"the system refuses {size / 2**30:.0f} GiB for a cache; lower max_new_tokens") from error
-        return [np.ndarray(*kind, block, start) for kind, start in zip(kinds, starts)]
+        pools = [Placed(*kind, block, start) for kind, start in zip(kinds, starts)]
+        for pool in pools:
+            pool.start = address(pool)
+        return pools
 
     def bind(self, part: str, inputs: Mapping[str, Any], sizes: Mapping[str, int], pools: Sequence[Any]) -> Bound:
         """A function that runs one of the graphs that generate, on whatever the inputs hold by then.

@@ -113,6 +113,10 @@ class _Ridge:
         return Affine(weight, y_mean - weight @ self._mean)
 
 
+def regression(x: Tensor, y: Tensor, weight: Tensor, prior: Tensor | None = None) -> Affine:
+    return _Ridge(*_centred(x.clone(), weight), weight)(y, prior)
+
+
 def _linear_fit(x: Tensor) -> Callable[[Tensor], Affine]:
     """With every channel at one scale, and every row counting alike."""
     spread, ones = _spread(x), torch.ones(len(x))

@@ -26,7 +26,7 @@ from graphopt.passes.routed.replay import Replay
 
 _SHARES = (1 / 16, 1 / 8, 3 / 16, 1 / 4, 3 / 8, 1 / 2, 3 / 4)  # of all layers' work: the steps back
 _LEAST_SHARE, _MOST_SHARE = 1 / 32, 0.85  # of one layer's; with more, it stays dense
-_SURVEY_TOKENS = 6144
+SURVEY_TOKENS = 6144
 _MOST_MULTIPLICATIONS = 1.3e12  # in one run over the samples; with the next, it bounds a fit's time and memory
 _MOST_HIDDEN_VALUES = 2**28
 PRUNING_TOKENS = 2**14  # one layer gains little from more
@@ -110,7 +110,9 @@ class Refit(Pass):
         needed = self._tokens_needed(graph)
         breadth = 3 * self.keep if isinstance(self.keep, float) else 1  # wide layers have more weights to fit
         affordable = _affordable(graph, context) * min(max(breadth, 1), 1.5)
-        tokens = int(self.tokens or max(needed, min(self._tokens_wanted(graph, context), affordable)))
+        tokens = int(
+            self.tokens or max(needed, min(self._tokens_wanted(graph, context), affordable, context.most_tokens))
+        )
         if tokens < needed:
             raise OptionError(f"{self.name} needs {needed:,} tokens to fit to, so tokens cannot be {tokens:,}")
         if (found := max(gather(graph, context, tokens).rows.values())) < needed:
@@ -146,11 +148,11 @@ class Refit(Pass):
         if not (changed := self._changed(graph)):
             return
         samples = gather(graph, context, int(self.tokens or 1)).samples
-        targets, replay = _original_streams(graph, samples, context), Replay(graph, samples)
+        targets, replay = _targets(graph, samples, context), Replay(graph, samples, context.check_time)
         for ffn, keep in changed.items():
-            x, *before = replay.rows([ffn.args[0], *_stream_around(graph, ffn)[1:]])
+            x, *before = replay.rows([ffn.args[0], *stream_around(graph, ffn)[1:]])
             after = targets[ffn][: len(x)].float()
-            rows = Rows(x, after - sum(before), _row_weights(ffn, after), _survey(graph, context)[ffn].worth)
+            rows = Rows(x, after - sum(before), row_weights(ffn, after), survey(graph, context)[ffn].worth)
             new = self._fit(graph, ffn, rows, keep)
             yield ffn, new
             if ffn is not list(changed)[-1]:
@@ -176,7 +178,7 @@ def _affordable(graph: Graph, context: Context) -> int:
     return int(min(_MOST_MULTIPLICATIONS * tokens / max(run, 1), _MOST_HIDDEN_VALUES / max(map(width_of, layers))))
 
 
-def _stream_around(graph: Graph, ffn: Node) -> list[Node]:
+def stream_around(graph: Graph, ffn: Node) -> list[Node]:
     """The residual stream after a layer and before it; or, if the layer is not added to one, only its result."""
     match graph.users[ffn]:
         case [Node(op="add") as after] if len(set(after.operands)) == 2:
@@ -185,18 +187,32 @@ def _stream_around(graph: Graph, ffn: Node) -> list[Node]:
     return [ffn]
 
 
-def _original_streams(graph: Graph, samples: Sequence[Mapping[str, Tensor]], context: Context) -> dict[Node, Tensor]:
+def _targets(graph: Graph, samples: Sequence[Mapping[str, Tensor]], context: Context) -> dict[Node, Tensor]:
+    """The original's stream after each layer, so that a layer makes up for earlier passes too.
+
+    A layer that one of those made has no twin there, and then the graph's own streams are taken.
+    """
+    original, layers = context.original or graph, feed_forwards(graph)
+    theirs = {x.origin: x for x in feed_forwards(original)}
+    twins = [theirs.get(x.origin) for x in layers]
+    if len(theirs) < len(feed_forwards(original)) or not all(x and x.shape == y.shape for x, y in zip(twins, layers)):
+        return _streams(graph, samples, context)
+    streams = _streams(original, samples, context)
+    return {node: streams[theirs[node.origin]] for node in layers}
+
+
+def _streams(graph: Graph, samples: Sequence[Mapping[str, Tensor]], context: Context) -> dict[Node, Tensor]:
     """Samples are always taken from the start, so the streams of more of them will do."""
     known: dict[int, dict[Node, Tensor]] = context.once(("streams", graph), dict)
     if max(known, default=0) < len(samples):
-        replay = Replay(graph, samples)
+        replay = Replay(graph, samples, context.check_time)
         known[len(samples)] = {
-            ffn: replay.rows(_stream_around(graph, ffn)[:1])[0].bfloat16() for ffn in feed_forwards(graph)
+            ffn: replay.rows(stream_around(graph, ffn)[:1])[0].bfloat16() for ffn in feed_forwards(graph)
         }
     return known[max(known)]
 
 
-def _row_weights(ffn: Node, after: Tensor) -> Tensor:
+def row_weights(ffn: Node, after: Tensor) -> Tensor:
     """A few tokens, such as a text's first, are a hundred times the size of the rest. The next norm levels that."""
     sizes = after.norm(dim=1)
     if not sizes.isfinite().all():
@@ -205,7 +221,7 @@ def _row_weights(ffn: Node, after: Tensor) -> Tensor:
 
 
 def _costs(graph: Graph, context: Context) -> dict[Node, float]:
-    rows = gather(graph, context, _SURVEY_TOKENS).rows_a_call
+    rows = gather(graph, context, SURVEY_TOKENS).rows_a_call
     return {node: (count + WEIGHT_ROWS) * product(node.args[1].shape) for node, count in rows.items()}
 
 
@@ -219,20 +235,20 @@ def _shares(graph: Graph, context: Context, total: float) -> dict[Node, float]:
     return {x: 1 if keep > _MOST_SHARE else round(keep * 32) / 32 for x, keep in zip(costs, best.tolist())}
 
 
-def _survey(graph: Graph, context: Context) -> dict[Node, Rows]:
+def survey(graph: Graph, context: Context) -> dict[Node, Rows]:
     """What each of the original's layers does to a few thousand tokens."""
 
     def layers() -> Iterator[tuple[Node, Rows]]:
-        replay = Replay(graph, gather(graph, context, _SURVEY_TOKENS).samples)
+        replay = Replay(graph, gather(graph, context, SURVEY_TOKENS).samples)
         for ffn in feed_forwards(graph):
-            x, y, after = (z[:_SURVEY_TOKENS] for z in replay.rows([ffn.args[0], ffn, _stream_around(graph, ffn)[0]]))
-            weight = _row_weights(ffn, after)
+            x, y, after = (z[:SURVEY_TOKENS] for z in replay.rows([ffn.args[0], ffn, stream_around(graph, ffn)[0]]))
+            weight = row_weights(ffn, after)
             yield ffn, Rows(x, y, weight, neuron_worth(Layer.of(ffn), x, after, weight))
 
     return context.once(("survey", graph), lambda: dict(layers()))
 
 
 def _harms(graph: Graph, context: Context) -> dict[Node, float]:
-    surveyed = _survey(graph, context).items()
+    surveyed = survey(graph, context).items()
     pruned = {ffn: nodes.dense(ffn, narrowed(Layer.of(ffn), rows, width_of(ffn, 0.25))) for ffn, rows in surveyed}
-    return {node: harm.error for node, harm in estimate_harm(graph, pruned, context, _SURVEY_TOKENS // 4).items()}
+    return {node: harm.error for node, harm in estimate_harm(graph, pruned, context, SURVEY_TOKENS // 4).items()}

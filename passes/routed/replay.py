@@ -1,6 +1,6 @@
 """Runs a graph on many samples a layer at a time, so that a layer can be fitted and changed before the next is run."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -14,8 +14,10 @@ from graphopt.runtime.memory import give_back
 class Replay:
     """Holds only the values that later nodes will read."""
 
-    def __init__(self, graph: Graph, samples: Iterable[Mapping[str, Tensor]]) -> None:
-        self._graph, self._done = graph, set(graph.inputs)
+    def __init__(
+        self, graph: Graph, samples: Iterable[Mapping[str, Tensor]], check_time: Callable[[], None] = lambda: None
+    ) -> None:
+        self._graph, self._done, self._check_time = graph, set(graph.inputs), check_time
         self._calls = [bind_all(graph, sample) for sample in samples]
 
     def rows(self, nodes: Sequence[Node]) -> list[Tensor]:
@@ -37,6 +39,7 @@ class Replay:
         kept = list(dict.fromkeys([*self._graph.inputs, *nodes, *waiting]))
         with RoughProducts():
             for number, (values, sizes) in enumerate(self._calls):
+                self._check_time()
                 found = evaluate([replacements.get(x, x) for x in kept], values, sizes)
                 self._calls[number] = dict(zip(kept, found)), sizes
         give_back()  # or the holes add up to gigabytes

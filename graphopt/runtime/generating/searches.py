@@ -34,10 +34,10 @@ def one_by_one(session: Session, prompts: np.ndarray, rules: Rules, listener: Li
             told[live] = tokens
             listener(told)
         if length + 1 == rules.end or not ends.isdisjoint(tokens.tolist()):
-            goes_on = ~np.isin(tokens, settings.eos_token_id) & (length + 1 < rules.end)
-            for row in np.flatnonzero(~goes_on):
+            goes_on = [token not in ends and length + 1 < rules.end for token in tokens.tolist()]
+            for row in (row for row, is_going in enumerate(goes_on) if not is_going):
                 written[live[row]] = history[row, first : length + 1].copy()
-            if not len(kept := np.flatnonzero(goes_on)):
+            if not len(kept := np.array(goes_on).nonzero()[0]):
                 break
             history[: len(kept), : length + 1] = history[kept, : length + 1]
             history, live, tokens = history[: len(kept)], live[kept], tokens[kept]

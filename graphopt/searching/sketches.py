@@ -1,0 +1,79 @@
+"""A candidate's error and cost, from layers that were each fitted once, alone. So hundreds can be tried in minutes."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from graphopt.ir import Graph, routing
+from graphopt.ir.build import loads_of
+from graphopt.ir.interpreter import bind_all
+from graphopt.ir.sizes import compute, product, symbol
+from graphopt.ir.work import multiplications
+from graphopt.passes import BigBird, Context, Experts, Fuse, Heads, Pass, Replace
+from graphopt.passes.base import Genes, OutOfTime
+from graphopt.passes.int8 import layers
+from graphopt.passes.rough import RoughProducts
+from graphopt.passes.routed.refit import WEIGHT_ROWS
+from graphopt.quality import Judge, drop_of
+from graphopt.runtime.interpreted import InterpretedRunner
+
+STRUCTURAL: tuple[Pass, ...] = Heads(), Replace(), BigBird(), Experts()  # in the order of a recipe
+ROW_SHARES = (0.2, 1)  # of the judging rows, at each stage
+_FLOAT, _ATTENTION, _ELEMENT = 4, 3.5, 60  # a product of those kinds, and a value of a norm, in int8 products
+
+Task = tuple[Mapping[str, Genes], int]  # each pass's genes, and the stage
+
+
+class Sketcher:
+    def __init__(self, graph: Graph, context: Context, judge: Judge) -> None:
+        self.graph, self.context, self.judge, self._rough = graph, context, judge, RoughProducts()
+
+    def __call__(self, task: Task) -> dict[str, Any]:
+        """Its `error`, and its `work` by int8 layer and under "" for the rest; or why it `failed`."""
+        genes, stage = task
+        try:
+            graph = self.graph
+            for step in (step for step in STRUCTURAL if genes.get(step.name)):
+                graph = step.sketch(genes[step.name], graph, self.context)
+            judge = self.judge.first(ROW_SHARES[stage])
+            with self._rough:
+                error = drop_of(judge.measures(InterpretedRunner(graph, {})), None)
+            return {
+                "error": min(error, 1e9),
+                "work": self._work(Fuse().apply(graph, self.context), self.judge.samples[:3]),
+            }
+        except OutOfTime:
+            return {"failed": ""}
+        except Exception as error:
+            return {"failed": f"{type(error).__name__}: {error}"[:200]}
+
+    def _work(self, graph: Graph, samples: Sequence[Any]) -> dict[str, float]:
+        names, routers, work = {x: name for name, x in layers(graph).items()}, routing.routers(graph), Counter[str]()
+        for sample in samples:
+            sizes = bind_all(graph, sample)[1]
+            calls = sizes.get(symbol("batch"), 1) / self.context.batch
+            for node, count in multiplications(graph, sizes).items():
+                if node.op == "attention":
+                    work[""] += count * _ATTENTION * _share_seen(node, sizes)
+                elif node in names:
+                    stacked = loads.shape[0] if (loads := loads_of(node)) else 1
+                    count *= 1 + node.attrs.get("gated", False)
+                    work[names[node]] += count + calls * WEIGHT_ROWS / 4 * product(node.args[1].shape) / stacked**0.5
+                else:
+                    work[""] += count * _FLOAT * (2 if node in routers else 1)
+            moved = graph.find("norm", "linear", "dispatch", "windows")
+            work[""] += sum(_ELEMENT * compute(product(x.shape), sizes) / (1 if x.op == "norm" else 3) for x in moved)
+        return dict(work)
+
+
+def _share_seen(attention: Any, sizes: Mapping[Any, int]) -> float:
+    """Of the keys of a padded row."""
+    layout, attrs = attention.args[5], attention.attrs
+    batch, length = (compute(size, sizes) for size in (layout or attention.args[1]).shape[:2])
+    keys = compute(layout.attrs["count"], sizes) / batch if layout else length
+    if pattern := attrs.get("pattern"):
+        block, extras, window = pattern[:3]
+        keys = sum(min(keys, block * (2 * window + 5 + extra)) for extra in extras) / len(extras)
+    elif attrs.get("left") is not None:
+        keys = min(keys, attrs["left"] + (attrs.get("right") or 0) + 1)
+    return (keys + 16) / length
