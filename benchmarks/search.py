@@ -28,15 +28,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--error", type=float, default=0.1, help="that a sketch may have")
-    parser.add_argument("--cost", type=float, default=60, help="in passes over the judging rows")
-    parser.add_argument("--samples", type=int, default=200, help="calls to draw from")
+    parser.add_argument("--cost", type=float, default=40, help="in passes over the judging rows")
+    parser.add_argument("--share", type=float, default=0.15, help="of the usual judging rows")
     parser.add_argument("--data", type=Path, default=Path.home() / ".cache/graphopt-data")
     args = parser.parse_args()
     work, quiet = WORKLOADS[args.workload](args.data), lambda stage: None
-    traced = api.traced(work.model, [tensors(x) for x in work.samples[: args.samples]], None, quiet)
+    traced = api.traced(work.model, [tensors(x) for x in work.samples], None, quiet)
     building, _ = api.building_for(work.model, traced, Target("cpu", "tvm"), 0.01, None, None, None, 2, quiet)
     sketch = functools.cache(lambda text: sketcher(tasks[text]))  # runs share their measurements
-    sketcher, tasks = Sketcher(building.graph, building.context, building.judge), {}
+    sketcher, tasks = Sketcher(building.graph, building.context, building.judge.first(args.share)), {}
     recipes = [(Fuse(), int8 := Int8(bits=8)), (Experts(keep=0.25), Fuse(), int8)]
     for label, method in METHODS.items():
         found = []

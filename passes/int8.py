@@ -32,7 +32,7 @@ from graphopt.passes.smoothing import Smoothing, centring, choose_smoothing
 
 _DEEPEST = 2**16  # more inputs than this could overflow a 32-bit sum
 _SHALLOWEST = 192  # with fewer inputs, seven bits are no faster
-_MEASURING_STEPS, _TRAINING_STEPS, _TRAINING_RATE = 200, 200, 3e-4
+_MEASURING_STEPS, _TRAINING_STEPS, _TRAINING_RATE = 200, 100, 3e-4
 _LONG = 768  # tokens; in shorter rows, 8-bit attention saves too little to be worth its error
 
 

@@ -24,6 +24,7 @@ from graphopt.ir.graph import inherit
 from graphopt.passes.base import Context, Genes, Pass
 from graphopt.passes.rough import RoughProducts
 from graphopt.passes.routed.fitting import regression
+from graphopt.passes.routed.refit import stream_around
 from graphopt.passes.sublayers import Call, Sublayer, goal_of, layout_of, recorded, rows_of, sublayers
 
 PARTS = ("identity", "linear", "conv", "glu", "swish", "branches")
@@ -60,7 +61,9 @@ class Replace(Pass):
                 raise OptionError(f"replace has no layer {pattern!r}; its first are {', '.join(list(layers)[:2])}")
             for name in names:
                 if part not in _parts_for(layers[name], graph):
-                    raise OptionError(f"replace: {name} cannot be a {part}, which would show tokens to those before")
+                    raise OptionError(
+                        f"replace: {name} can be {', '.join(_parts_for(layers[name], graph))}, but not {part}"
+                    )
                 fit = functools.partial(_fitted, sublayers(fitted_on)[name], part, fitted_on, context)
                 weights = context.once(("part", fitted_on, name, part), fit)
                 changes[layers[name].result] = inherit(_built(layers[name], part, graph, weights), f"{name}.{part}")
@@ -80,11 +83,12 @@ class Replace(Pass):
 
 
 def _parts_for(layer: Sublayer, graph: Graph) -> tuple[str, ...]:
-    """A causal model gets no convolution, with which it could not keep a cache."""
+    """A causal model gets no convolution, and only a branch that is added to a stream can be left out."""
     is_causal = any(node.attrs.get("right") == 0 for node in graph.find("attention"))
     layout = layout_of(graph, layer.x)
     can_mix = not is_causal and layout and layout.attrs["count"] != layout.shape[0]
-    return tuple(part for part in PARTS if can_mix or part not in _MIXING)
+    barred = [*_MIXING * (not can_mix), *["identity"] * (len(stream_around(graph, layer.result)) == 1)]
+    return tuple(part for part in PARTS if part not in barred)
 
 
 def _hidden(layer: Sublayer, part: str, graph: Graph, weight: Callable[[str], Node]) -> Node:
@@ -107,7 +111,7 @@ def _hidden(layer: Sublayer, part: str, graph: Graph, weight: Callable[[str], No
 
 def _built(layer: Sublayer, part: str, graph: Graph, weights: dict[str, Node]) -> Node:
     if part == "identity":
-        return build.expand(weights["mean"], layer.result.shape)
+        return weights["mean"]  # the sum that it goes into spreads it over the tokens
     return build.linear(_hidden(layer, part, graph, weights.__getitem__), weights["down"], weights["mean"])
 
 

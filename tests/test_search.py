@@ -63,7 +63,7 @@ def test_each_part_fits_a_layer_and_runs_natively_and_as_onnx(tmp_path):
         (["heads:keep=0"], "share"),
         (["replace:layers=nothing"], "no layer"),
         (["replace:layers=*:by=lstm"], "one of"),
-        (["replace:layers=*:by=conv"], "those before"),
+        (["replace:layers=*:by=conv"], "but not conv"),
     ],
 )
 def test_bad_options_are_refused(passes, message):
@@ -163,7 +163,7 @@ def test_a_killed_search_resumes_survives_crashes_and_gives_a_front_that_rebuild
     fast = search()
     view, entries = fast.report.views["search"], map(json.loads, (tmp_path / "search" / journal.FILE).open())
     finished = [entry[0] for entry in entries if isinstance(entry, list) and entry[1:] and entry[0].startswith("[")]
-    assert len(finished) == len(set(finished)) == len(sketched) - 1 and view["crashes"][0].startswith("MemoryError")
+    assert view["crashes"] == ["MemoryError: "] and len(finished) == len(set(finished)) == len(sketched) - 1
     assert view["seconds"] <= 600 and max(fast.report.quality.drop, view["confirmed"]["drop"]) <= 0.01
     assert weights(fast) < 0.7 * weights(graphopt.optimize(model, SAMPLES)) and "(chosen)" in str(fast.report)
     count, repeated = len(sketched), search()
