@@ -47,10 +47,11 @@ def translation(args: argparse.Namespace) -> None:
             fast.report.original_bytes / fast.report.bytes,
             fast.report.quality.outputs["logits"]["KL divergence"],
         )
+        chance = f"p = {result.p_value:.2f}, " * (len(systems) > 1)
         print(
-            f"{label:16}BLEU {result.score:.2f}, p = {result.p_value:.2f}, KL {kl:.4f}, {size:.2f}x smaller,", end=" "
+            f"{label:16}BLEU {result.score:.2f}, {chance}KL {kl:.4f}, {size:.2f}x smaller, built in {built:.0f} s",
+            flush=True,
         )
-        print(f"built in {built:.0f} s", flush=True)
 
 
 def completion(args: argparse.Namespace) -> None:

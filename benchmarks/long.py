@@ -80,31 +80,32 @@ class Answers(torch.nn.Module):
 
 
 def planted(args: argparse.Namespace) -> None:
-    """Facts in the first half of an article are asked for in its second half, away from the global blocks."""
-    name, length, count, chance = "answerdotai/ModernBERT-base", 2048, 16, random.Random(0)
+    """A passage stands twice in another article, far apart and away from the global blocks. The second lacks words."""
+    name, length, count, chance = "answerdotai/ModernBERT-base", 2048, 32, random.Random(0)
     tokenizer, model = hf.AutoTokenizer.from_pretrained(name), Answers(hf.AutoModelForMaskedLM.from_pretrained(name))
-    words = sorted(word[1:] for word in tokenizer.get_vocab() if re.fullmatch(r"Ġ[a-z]{6,8}", word))
 
-    def encode(text: str) -> list[int]:
-        return tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+    def row(article: list[int], other: list[int]) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
+        ids, passage = (
+            torch.tensor([tokenizer.cls_token_id, *article[: length - 2], tokenizer.sep_token_id]),
+            other[-900:][:256],
+        )
+        first, second = (chance.randrange(start, start + 384) for start in (128, 1216))
+        ids[first : first + 256] = ids[second : second + 256] = torch.tensor(passage)
+        rarest = sorted(range(2, 254, 3), key=lambda at: article.count(passage[at]))[:count]
+        answers = ids[places := second + torch.tensor(rarest)]
+        return {"input_ids": ids.index_fill(0, places, tokenizer.mask_token_id)[None], "places": places[None]}, answers
 
-    def row(article: str) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
-        ids, asked = [tokenizer.cls_token_id, *encode(article)[: length - 2], tokenizer.sep_token_id], []
-        facts, questions = (chance.sample(range(start, start + 768, 24), count) for start in (128, 1152))
-        for fact, question, (thing, secret) in zip(facts, questions, (chance.sample(words, 2) for _ in facts)):
-            text = encode(f" The password for {thing} is {secret} .")
-            ids[fact : fact + len(text)] = text
-            ids[question : question + len(text)] = [*text[:-2], tokenizer.mask_token_id, text[-1]]
-            asked.append((question + len(text) - 2, text[-2]))
-        places, answers = torch.tensor(asked).T
-        return {"input_ids": torch.tensor([ids]), "places": places[None]}, answers
+    def rows(part: str, most: int) -> list[tuple[dict[str, torch.Tensor], torch.Tensor]]:
+        texts = [x["text"] for x in read(args.data, f"wikitext2/{part}")]
+        long = [
+            ids for ids in tokenizer(texts, add_special_tokens=False, verbose=False).input_ids if len(ids) >= length
+        ]
+        return [*map(row, long[:most], long[1:])]
 
-    train, test = (
-        [row(x["text"]) for x in read(args.data, f"wikitext2/{part}") if len(encode(x["text"])) >= length][:rows]
-        for part, rows in (("train", 4), ("eval", 12))
-    )
+    train, test = rows("train", 4), rows("eval", 12)
     variants = {
         "dense": (["int8:bits=8"], None),
+        "longformer": (["bigbird:preset=longformer", "int8:bits=8"], None),
         "itc": (["bigbird:preset=itc", "int8:bits=8"], None),
         "budget": (["bigbird", "int8:bits=8"], args.max_drop),
     }
@@ -113,7 +114,7 @@ def planted(args: argparse.Namespace) -> None:
         right = torch.cat([fast(**inputs)["logits"][0].argmax(-1) == answers for inputs, answers in test])
         layers = fast.report.views.get("bigbird", {"layers": [{"work": 1}]})["layers"]
         work = np.mean([layer["work"] for layer in layers])
-        print(f"{label:10}{right.float().mean():.1%} of {len(right)} right, {work:.0%} of the work;", end=" ")
+        print(f"{label:12}{right.float().mean():.1%} of {len(right)} right, {work:.0%} of the work;", end=" ")
         print(fast.report.quality, fast.report.quality.outputs, flush=True)
 
 

@@ -22,7 +22,7 @@ from graphopt.runtime.model import Model
 from graphopt.runtime.signature import Signature
 from graphopt.tracing.capture import agree
 
-_MEASURED_TOKENS, _MEASURED_ROWS, _MEASURED_LENGTH = 768, 8, 192
+_MEASURED_TOKENS, _MEASURED_SCORES, _MEASURED_LENGTH = 768, 2**25, 192
 _PROBE_LENGTH = 9
 
 
@@ -51,7 +51,8 @@ def _is_causal(graph: Graph, signature: Signature, roles: Roles, example: Mappin
     ids, sizes = next(x for x in graph.inputs if x.attrs["name"] == roles.ids), bind(graph, example)[1]
     for size, wanted in zip(ids.shape, (1, _PROBE_LENGTH)):
         if is_symbolic(size) and not signature.conditions:
-            sizes[size] = int(np.clip(wanted, *signature.limits[str(size)]))
+            least, most = signature.limits[str(size)]
+            sizes[size] = min(max(wanted, least), most)
     call = resized(graph, example, sizes)
     call |= {name: torch.ones_like(call[name]) for name in roles.masks}
     changed = call[roles.ids].clone()
@@ -89,12 +90,12 @@ def flush_calls(model: Model, samples: Sequence[Mapping[str, Tensor]]) -> Iterat
     """The start of each sample with its padding on the right: its inputs, its sizes, and its real positions."""
     roles, signature = model.decoder.roles, model.signature
     by_row = {entry.name for entry in signature.inputs if entry.shape[:1] == ["batch"]}
+    rows = max(_MEASURED_SCORES // (_MEASURED_LENGTH * model.decoder.vocabulary), 1)
     for sample in samples:
-        given = {name: x[:_MEASURED_ROWS] if name in by_row else x for name, x in signature.check(sample)[0].items()}
+        given = {name: x[:rows] if name in by_row else x for name, x in signature.check(sample)[0].items()}
         real = given[roles.masks[0]] != 0 if roles.masks else np.ones(given[roles.ids].shape, bool)
-        real &= real.cumsum(1) <= _MEASURED_LENGTH
         if real.any(1).all():
-            prompts = Prompts(signature, roles, given, real)
+            prompts = Prompts(signature, roles, given, real).cut(_MEASURED_LENGTH)
             inputs, sizes = prompts.checked()
             is_real = np.arange(inputs[roles.ids].shape[1]) < prompts.lengths[:, None]
             yield inputs, sizes, torch.from_numpy(is_real[..., None])

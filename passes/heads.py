@@ -124,7 +124,7 @@ def _fitted(layer: Sublayer, count: int, graph: Graph, context: Context) -> Node
     heads = rows_of(layer.attention, recorded(graph, context))[:, columns]
     out = regression(heads, y, weight, layer.result.args[1].tensor[:, columns])
     narrow = _narrowed(layer.attention, kept, _groups(layer))
-    return build.linear(narrow, *map(constant, out)).but(origin=layer.result.origin)
+    return build.linear(narrow, constant(out.weight), constant(out.bias)).but(origin=layer.result.origin)
 
 
 def _narrowed(attention: Node, kept: Tensor, groups: int) -> Node:
@@ -136,10 +136,10 @@ def _narrowed(attention: Node, kept: Tensor, groups: int) -> Node:
         first = path[-2].attrs["start"] if path[-2:-1] and path[-2].op == "slice" else 0
         starts.append(len(before := rows.get(path[-1], kept[:0])))
         rows[path[-1]] = torch.cat([before, first + _columns(kept, groups, path[0].shape[1])])
-    linears = {
-        old: build.linear(old.args[0], *(x and constant(x.tensor[own]) for x in old.args[1:3])).but(origin=old.origin)
-        for old, own in rows.items()
-    }
+    linears = {}
+    for old, own in rows.items():
+        weight, bias = (x and constant(x.tensor[own]) for x in old.args[1:3])
+        linears[old] = build.linear(old.args[0], weight, bias).but(origin=old.origin)
     parts = []
     for (*moves, source), start in zip(paths, starts):
         width = (moves or [source])[0].shape[1]

@@ -25,6 +25,7 @@ class Runner:
     backend: ClassVar[str] = "tvm"
     threads: int
     instruction_set: str
+    check_inputs: Mapping[str, np.ndarray] = {}  # synthetic ones, if it checks itself on them before it serves
 
     @property
     def processor(self) -> str:

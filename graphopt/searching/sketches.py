@@ -1,6 +1,6 @@
 """A candidate's error and cost, from layers that were each fitted once, alone. So hundreds can be tried in minutes."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -48,7 +48,11 @@ class Sketcher:
             return {"failed": f"{type(error).__name__}: {error}"[:200]}
 
     def _work(self, graph: Graph, samples: Sequence[Any]) -> dict[str, float]:
-        names, routers, work = {x: name for name, x in layers(graph).items()}, routing.routers(graph), Counter[str]()
+        names, routers, work = (
+            {x: name for name, x in layers(graph).items()},
+            routing.routers(graph),
+            defaultdict[str, float](float),
+        )
         for sample in samples:
             sizes = bind_all(graph, sample)[1]
             calls = sizes.get(symbol("batch"), 1) / self.context.batch

@@ -42,6 +42,7 @@ class CudaRunner(Runner):
     def __init__(self, package: Package, threads: int) -> None:
         self.package, self.threads = package, threads
         self.instruction_set = f"sm_{package.program['capability']}"
+        self.check_inputs = {name: package.check[f"input {name}"] for name in package.program["inputs"]}
         self._engine: Engine | None = None
         self._lock = threading.Lock()
 

@@ -22,6 +22,7 @@ from graphopt.runtime.runner import Runner
 from graphopt.runtime.signature import Input, Signature, is_torch
 
 _USUAL_NEW_TOKENS = 20
+_CHECKED, _GROSS = 3, 0.25  # tokens, and a relative error
 
 
 class Decoder:
@@ -37,9 +38,21 @@ class Decoder:
         self._ids = signature.input(self.roles.ids)
         self.vocabulary, length = self._ids.below or 0, self._ids.shape[1]
         self.longest = signature.limits[length][1] if isinstance(length, str) else length
-        self.has_encoder = any(entry.name not in self.roles.by_token for entry in signature.inputs)
+        self.has_encoder = self.roles.ids.startswith("decoder") or signature.inputs[0].name not in self.roles.by_token
         self._mask = self.roles.masks[0] if self.roles.masks else "decoder_" * self.has_encoder + "attention_mask"
         self._caches = self.roles.pools and Caches(runner, self.roles.pools)
+        if self._caches and runner.check_inputs:
+            self._check(runner.check_inputs)
+
+    def _check(self, inputs: Mapping[str, np.ndarray]) -> None:
+        """A runner that checks its forward pass at loading has its steps held to that. This looks for gross faults."""
+        first = Prompts(self.signature, self.roles, inputs, np.ones(inputs[self.roles.ids].shape, bool)).cut(_CHECKED)
+        wanted = self.runner.run(*(call := first.checked()))[self.roles.scores]
+        if not np.linalg.norm(np.stack([*self.forced(call[0])], 1) - wanted) <= _GROSS * np.linalg.norm(wanted):
+            raise UnsupportedError(
+                f"on this {self.runner.processor}, decoding does not give the forward pass's scores, so it is refused. "
+                "Build the model again, or for the CPU, and report this"
+            )
 
     def generate(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         settings, streamer = Settings.take(self.config, kwargs, self.vocabulary), kwargs.pop("streamer", None)
@@ -49,7 +62,7 @@ class Decoder:
         like = next(filter(is_torch, given.values()), None)
         if settings.do_sample and settings.seed is None and like is not None:  # so that `torch.manual_seed` holds
             settings = dataclasses.replace(settings, seed=int(sys.modules["torch"].randint(2**62, ())))
-        to_caller = np.asarray if like is None else sys.modules["torch"].from_numpy
+        to_caller: Any = np.asarray if like is None else sys.modules["torch"].from_numpy
         try:
             sequences = self._sequences(given, settings, streamer and (lambda x: streamer.put(to_caller(x))))
         finally:
@@ -88,7 +101,7 @@ class Decoder:
         """The tokens as the result repeats them, which of them are real, and the call."""
         mask, known = given.pop(self._mask, None), {entry.name: entry for entry in self.signature.inputs}
         given |= {name: known[name].convert(x) for name, x in given.items() if name in known}
-        needed = next((x for x in known if x not in self.roles.by_token), self.roles.ids)
+        needed = next((x for x in known if self.has_encoder and x not in self.roles.by_token), self.roles.ids)
         if needed not in given:
             raise InputError(f"{needed} is missing")
         real = None if mask is None else Input(self._mask, "int64", self._ids.shape).convert(mask) != 0
@@ -140,10 +153,8 @@ class Decoder:
     def forced(self, inputs: Mapping[str, np.ndarray]) -> Iterator[np.ndarray]:
         """The scores after each position of these unpadded rows, as generating would compute them."""
         ids = inputs[self.roles.ids]
-        first = {name: x[:, :1] if name in self.roles.by_token else x for name, x in inputs.items()}
-        with self.session(
-            Prompts(self.signature, self.roles, first, np.ones((len(ids), 1), bool)), ids.size
-        ) as session:
+        first = Prompts(self.signature, self.roles, inputs, np.ones(ids.shape, bool)).cut(1)
+        with self.session(first, ids.size) as session:
             yield session.scores.copy()
             for tokens in ids.T[1:]:
                 yield session.advance(tokens).copy()

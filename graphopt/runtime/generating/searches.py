@@ -69,7 +69,8 @@ def beam_search(session: Session, prompts: np.ndarray, rules: Rules) -> list[np.
         ]
         if is_last or not any(goes_on):
             break
-        live, totals, parents, tokens = (x[goes_on].ravel() for x in (live, totals, parents, tokens))
+        live, totals = live[goes_on], totals[goes_on].ravel()
+        parents, tokens = parents[goes_on].ravel(), tokens[goes_on].ravel()
         history, scores = np.column_stack([history[parents], tokens]), session.advance(tokens, parents)
     return [sequence for found in finished for _, sequence in found[: settings.num_return_sequences]]
 

@@ -26,6 +26,13 @@ class Prompts:
         self.tokens = {name: np.where(real, given[name], 0)[order] for name in roles.carried if name in given}
         self._least = signature.limits.get(str(signature.input(roles.ids).shape[1]), [real.shape[1]])[0]
 
+    def cut(self, length: int) -> "Prompts":
+        """To the first few tokens of each row. Any repeated input takes its first value."""
+        self.lengths = self.lengths.clip(max=length)
+        for name in self.tokens.keys() & self.roles.repeated:
+            self.tokens[name][:] = self.tokens[name][:, :1]
+        return self
+
     def checked(self) -> tuple[dict[str, np.ndarray], dict[str, int]]:
         self._widen(width := max(self.lengths.max(), self._least))
         positions = np.tile(np.arange(width), (len(self.lengths), 1))
@@ -39,12 +46,8 @@ class Prompts:
 
     def extend(self, tokens: np.ndarray, parents: np.ndarray | None) -> None:
         if parents is not None:
-            rows = {
-                x.name for x in self.signature.inputs if x.shape[:1] == self.signature.input(self.roles.ids).shape[:1]
-            }
-            self.others = {name: x[parents] for name, x in self.others.items() if name in rows} | {
-                name: x for name, x in self.others.items() if name not in rows
-            }
+            by_row = {x.name for x in self.signature.inputs if x.shape[:1] == ["batch"]}
+            self.others |= {name: x[parents] for name, x in self.others.items() if name in by_row}
             self.tokens, self.lengths = {name: x[parents] for name, x in self.tokens.items()}, self.lengths[parents]
         self._widen(self.lengths.max() + 1)
         rows = np.arange(len(tokens))

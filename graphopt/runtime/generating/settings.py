@@ -103,8 +103,9 @@ class Settings:
         options = {name: x for name, x in options.items() if name in _NAMES and x is not None}
         options |= {name: _ids(name, x, vocabulary) for name, x in options.items() if name.endswith(_LISTS)}
         words = options.get("bad_words_ids", ())
-        words = [_ids("bad_words_ids", x, vocabulary) for x in (words if isinstance(words, list | tuple) else [None])]
-        return cls(**options | {"bad_words_ids": words})
+        words = words if isinstance(words, list | tuple) else [None]
+        options["bad_words_ids"] = [_ids("bad_words_ids", word, vocabulary) for word in words]
+        return cls(**options)
 
     def __post_init__(self) -> None:
         for name in ("max_new_tokens", "max_length", "num_beams", "num_return_sequences"):
