@@ -105,7 +105,6 @@ def planted(args: argparse.Namespace) -> None:
     train, test = rows("train", 4), rows("eval", 12)
     variants = {
         "dense": (["int8:bits=8"], None),
-        "longformer": (["bigbird:preset=longformer", "int8:bits=8"], None),
         "itc": (["bigbird:preset=itc", "int8:bits=8"], None),
         "budget": (["bigbird", "int8:bits=8"], args.max_drop),
     }

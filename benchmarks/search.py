@@ -12,7 +12,7 @@ from workloads import WORKLOADS
 from graphopt import api
 from graphopt.passes import Experts, Fuse, Int8
 from graphopt.searching.evolution import Evolution, Method
-from graphopt.searching.sketches import ROW_SHARES, Sketcher
+from graphopt.searching.sketches import STAGE_TOKENS, Sketcher
 from graphopt.searching.space import Space
 from graphopt.targets import Target
 
@@ -28,15 +28,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--error", type=float, default=0.1, help="that a sketch may have")
-    parser.add_argument("--cost", type=float, default=40, help="in passes over the judging rows")
-    parser.add_argument("--share", type=float, default=0.15, help="of the usual judging rows")
+    parser.add_argument("--cost", type=float, default=40, help="in sketches on all rows")
     parser.add_argument("--data", type=Path, default=Path.home() / ".cache/graphopt-data")
     args = parser.parse_args()
     work, quiet = WORKLOADS[args.workload](args.data), lambda stage: None
     traced = api.traced(work.model, [tensors(x) for x in work.samples], None, quiet)
     building, _ = api.building_for(work.model, traced, Target("cpu", "tvm"), 0.01, None, None, None, 2, quiet)
     sketch = functools.cache(lambda text: sketcher(tasks[text]))  # runs share their measurements
-    sketcher, tasks = Sketcher(building.graph, building.context, building.judge.first(args.share)), {}
+    sketcher, tasks = Sketcher(building.graph, building.context, building.judge), {}
     recipes = [(Fuse(), int8 := Int8(bits=8)), (Experts(keep=0.25), Fuse(), int8)]
     for label, method in METHODS.items():
         found = []
@@ -44,16 +43,16 @@ def main() -> None:
             space, spent = Space(building, int8), []
 
             def sketch_all(new: list, spent: list = spent) -> list:
-                spent += [ROW_SHARES[stage] for _, stage in new]
+                spent += [STAGE_TOKENS[stage] / STAGE_TOKENS[-1] for _, stage in new]
                 tasks.update({str(task): task for task in new})
                 return [sketch(str(task)) for task in new]
 
             screen = functools.partial(space.estimates, sketch_all=sketch_all)
-            evolution = Evolution(space.sites, screen, len(ROW_SHARES), args.error, seed, method)
+            evolution = Evolution(space.sites, screen, len(STAGE_TOKENS), args.error, seed, method)
             evolution.begin([(0,) * len(space.sites), *map(space.genome, recipes)])
             while sum(spent) < args.cost and evolution.round(4):
                 pass
-            judged = (x.latest for x in evolution.members.values() if len(ROW_SHARES) - 1 in x.estimates)
+            judged = (x.latest for x in evolution.members.values() if len(STAGE_TOKENS) - 1 in x.estimates)
             cheapest = min((x.cost for x in judged if x.error <= args.error), default=math.inf)
             found.append(screen([space.genome(recipes[0])], 0)[0].cost / cheapest)
         print(

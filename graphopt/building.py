@@ -15,14 +15,12 @@ from graphopt.errors import GraphError, GraphoptError, OptionError, QualityError
 from graphopt.ir import Graph
 from graphopt.ir.serial import Constants, to_json
 from graphopt.passes import Context, Fuse, Pass, apply_all
-from graphopt.passes.attention import judged_lengths
 from graphopt.passes.routed.view import routed_view
 from graphopt.quality import Judge
 from graphopt.report import EXACT_DROP
 from graphopt.runtime.model import Model
 from graphopt.runtime.runner import Runner
 from graphopt.runtime.signature import Signature
-from graphopt.samples import rows_in
 
 _CLEARLY = 0.9  # a second back end must take no more than this share of the first's time
 _CACHE_SHARE = 0.25  # of the budget
@@ -182,9 +180,6 @@ class Building:
 
     def settled(self, asked: Recipe, must_change: bool = False) -> Recipe:
         return settled(asked, self.graph_after, self.context, must_change)
-
-    def judged_tokens(self) -> int:
-        return sum(judged_lengths(self.graph, self.context)) or sum(rows_in(self.graph, x) for x in self.judge.samples)
 
     def _retreats(self, steps: Recipe, position: int) -> Sequence[Pass]:
         step, before = steps[position], steps[:position]

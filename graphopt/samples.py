@@ -14,6 +14,7 @@ from graphopt.ir import Graph, Size
 from graphopt.ir.interpreter import bind
 from graphopt.ir.sizes import compute, product, symbol
 from graphopt.ir.work import multiplications
+from graphopt.passes.attention import row_lengths
 from graphopt.runtime.signature import Signature, is_tensor
 from graphopt.tracing.original import Inputs, Original
 
@@ -83,6 +84,11 @@ def checked(sample: Any, original: Original, signature: Signature) -> Inputs:
 def rows_in(graph: Graph, inputs: Inputs) -> int:
     given = (node for node in graph.inputs if symbol("batch") in node.shape and node.attrs["name"] in inputs)
     return next((inputs[node.attrs["name"]].shape[node.shape.index(symbol("batch"))] for node in given), 1)
+
+
+def tokens_in(graph: Graph, calls: Sequence[Inputs]) -> int:
+    """Or rows, where there is no attention."""
+    return sum(row_lengths(graph, calls)) or sum(rows_in(graph, call) for call in calls)
 
 
 def sizes_of(graph: Graph, inputs: Inputs) -> dict[Size, int]:

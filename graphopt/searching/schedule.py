@@ -13,10 +13,11 @@ from graphopt.building import Building
 from graphopt.errors import InputError, OptionError
 from graphopt.passes import BigBird, Distil, Experts, Fuse, Int8, Pass, parse
 from graphopt.passes.base import OutOfTime
-from graphopt.searching.evolution import Evolution, Genome, Member, Method
+from graphopt.samples import tokens_in
+from graphopt.searching.evolution import Evolution, Genome, Member, Method, Screen
 from graphopt.searching.finalists import Finalists, Point
 from graphopt.searching.journal import Journal
-from graphopt.searching.sketches import ROW_SHARES, Task
+from graphopt.searching.sketches import STAGE_TOKENS, Task
 from graphopt.searching.space import Space
 
 SketchAll = Callable[[list[Task], float], Iterable[Any]]  # within so many seconds
@@ -30,7 +31,7 @@ _TRAINING_STEPS = 40
 class Schedule:
     def __init__(self, building: Building, backend: Backend, journal: Journal, limit: float, seed: int) -> None:
         self._building, self._backend, self._journal, self._limit, self._seed = building, backend, journal, limit, seed
-        self.finalists, self._end = Finalists(building, backend, journal), math.inf
+        self.finalists, self._end, self._training_helps = Finalists(building, backend, journal), math.inf, True
         fused, self._known = building.graph_after((Fuse(),)), dict[Genome, Point]()
         self._int8 = Int8().settled(fused, building.context) if backend.has_int8 else None
         self.space = Space(building, self._int8)
@@ -50,7 +51,9 @@ class Schedule:
     def warm_start(self) -> None:
         """The default, which is built whatever the limit, and then each pass that restructures layers."""
         building, journal = self._building, self._journal
-        pace = journal.recall("pace", lambda: building.judge.original_seconds / building.judged_tokens())
+        pace = journal.recall(
+            "pace", lambda: building.judge.original_seconds / tokens_in(building.graph, building.judge.samples)
+        )
         building.context.most_tokens, start = _ONE_FIT * self._limit / pace, journal.clock
         self._optimized()
         self._end = self._limit - journal.recall(
@@ -83,9 +86,10 @@ class Schedule:
 
         screen = functools.partial(self.space.estimates, sketch_all=recalled)
         evolution = Evolution(
-            self.space.sites, screen, len(ROW_SHARES), self.finalists.allowed or 1e-9, self._seed, method
+            self.space.sites, screen, len(STAGE_TOKENS), self.finalists.allowed or 1e-9, self._seed, method
         )
         with self._within(math.inf):
+            self._weigh_experts(screen)
             evolution.begin([(0,) * len(self.space.sites), *self._known])
         genome, point = max(self._known.items(), key=lambda pair: pair[1].speedup)
         if point is not self.finalists.points[0] and (member := evolution.members.get(genome)) and member.estimates:
@@ -103,6 +107,16 @@ class Schedule:
                 self.space.rounding_error(self.space.genes(genome).get("int8", {})) or math.inf
             )
             self.space.harms = {layer: harm * scale for layer, harm in harms.items()}
+
+    def _weigh_experts(self, screen: Screen) -> None:
+        """Or the search would widen them, and cut what a sketch shows truly."""
+        for genome, point in self._known.items():
+            if "experts" in self.space.structure(genome):
+                self.space.fidelity = 1
+                (sketch,) = screen([genome], len(STAGE_TOKENS) - 1)
+                self.space.fidelity = (
+                    min(max(point.label_free_drop / max(sketch.error, 1e-12), 0.2), 1) if sketch else 1
+                )
 
     def evolve(self, evolution: Evolution, seconds: float, size: int) -> None:
         until = self._journal.clock + min(seconds, self._left)
@@ -128,12 +142,12 @@ class Schedule:
         members = evolution.members
         held = (members.get(genome) for genome, point in self._known.items() if self.finalists.holds(point))
         cheapest = min((x.latest.cost for x in held if x and x.estimates), default=math.inf)
-        return next(
-            (x for x in evolution.ranked() if x.genome not in self._known and x.latest.cost < 0.98 * cheapest), None
-        )
+        built = [*map(self.space.structure, self._known)]
+        new = (x for x in evolution.ranked() if self.space.structure(x.genome) not in built)
+        return next((x for x in new if x.latest.cost < 0.98 * cheapest), None)
 
     def _try(self, evolution: Evolution, member: Member) -> None:
-        """The last hurdle: one that nearly holds earns training."""
+        """The last hurdle: one that nearly holds earns training, until that once fails to help."""
         start, default = self._journal.clock, evolution.members.get(next(iter(self._known)))
         modelled = default.latest.cost / member.latest.cost if default and default.estimates else 1
 
@@ -146,12 +160,9 @@ class Schedule:
             point = built(None)
             self._finalist_seconds = self._journal.clock - start
             is_near = point and self.finalists.allowed < point.drop <= _NEAR_MISS * self.finalists.allowed
-            if (
-                is_near
-                and self._left > 2 * self._finalist_seconds
-                and any(self.space.genes(member.genome).keys() - {"int8"})
-            ):
-                point = built(Distil(steps=_TRAINING_STEPS)) or point
+            if point and is_near and self._training_helps and self._left > 2 * self._finalist_seconds:
+                trained = built(Distil(steps=_TRAINING_STEPS)) or point
+                self._training_helps, point = trained.label_free_drop < point.label_free_drop, trained
         if point:
             self._known[member.genome] = point
             self._adjust(evolution, member, point)

@@ -16,10 +16,12 @@ from graphopt.passes.rough import RoughProducts
 from graphopt.passes.routed.refit import WEIGHT_ROWS
 from graphopt.quality import Judge, drop_of
 from graphopt.runtime.interpreted import InterpretedRunner
+from graphopt.samples import tokens_in
 
 STRUCTURAL: tuple[Pass, ...] = Heads(), Replace(), BigBird(), Experts()  # in the order of a recipe
-ROW_SHARES = (0.2, 1)  # of the judging rows, at each stage
+STAGE_TOKENS = (1500, 7500)  # that a sketch is judged on, if there are so many
 _FLOAT, _ATTENTION, _ELEMENT = 4, 3.5, 60  # a product of those kinds, and a value of a norm, in int8 products
+_ROUNDED = 1 / 6  # of attention's time grows as a product's does, in float32
 
 Task = tuple[Mapping[str, Genes], int]  # each pass's genes, and the stage
 
@@ -27,6 +29,8 @@ Task = tuple[Mapping[str, Genes], int]  # each pass's genes, and the stage
 class Sketcher:
     def __init__(self, graph: Graph, context: Context, judge: Judge) -> None:
         self.graph, self.context, self.judge, self._rough = graph, context, judge, RoughProducts()
+        tokens = max(tokens_in(graph, judge.samples), STAGE_TOKENS[-1])
+        self._judges = [judge.first(count / tokens) for count in STAGE_TOKENS]
 
     def __call__(self, task: Task) -> dict[str, Any]:
         """Its `error`, and its `work` by int8 layer and under "" for the rest; or why it `failed`."""
@@ -35,9 +39,8 @@ class Sketcher:
             graph = self.graph
             for step in (step for step in STRUCTURAL if genes.get(step.name)):
                 graph = step.sketch(genes[step.name], graph, self.context)
-            judge = self.judge.first(ROW_SHARES[stage])
             with self._rough:
-                error = drop_of(judge.measures(InterpretedRunner(graph, {})), None)
+                error = drop_of(self._judges[stage].measures(InterpretedRunner(graph, {})), None)
             return {
                 "error": min(error, 1e9),
                 "work": self._work(Fuse().apply(graph, self.context), self.judge.samples[:3]),
@@ -58,13 +61,17 @@ class Sketcher:
             calls = sizes.get(symbol("batch"), 1) / self.context.batch
             for node, count in multiplications(graph, sizes).items():
                 if node.op == "attention":
-                    work[""] += count * _ATTENTION * _share_seen(node, sizes)
+                    count *= _ATTENTION * _share_seen(node, sizes)
+                    work[""] += count * (1 - _ROUNDED)
+                    work[names.get(node, "")] += count * _ROUNDED
                 elif node in names:
                     stacked = loads.shape[0] if (loads := loads_of(node)) else 1
                     count *= 1 + node.attrs.get("gated", False)
                     work[names[node]] += count + calls * WEIGHT_ROWS / 4 * product(node.args[1].shape) / stacked**0.5
                 else:
                     work[""] += count * _FLOAT * (2 if node in routers else 1)
+            for node in filter(names.__contains__, graph.find("embedding")):
+                work[names[node]] += _ELEMENT * compute(product(node.shape), sizes)
             moved = graph.find("norm", "linear", "dispatch", "windows")
             work[""] += sum(_ELEMENT * compute(product(x.shape), sizes) / (1 if x.op == "norm" else 3) for x in moved)
         return dict(work)

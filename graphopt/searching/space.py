@@ -14,6 +14,7 @@ from graphopt.searching.evolution import Estimate, Genome, Site
 from graphopt.searching.sketches import STRUCTURAL, Task
 
 _TIMES = {7: 0.8, 8: 1, 32: 4}  # of a product with so many bits
+_SKETCHED = [step.name for step in STRUCTURAL], ["experts"]  # all together, and the experts alone
 _HARMS = {7: 4, 8: 1, 32: 0}
 
 
@@ -28,8 +29,9 @@ class Space:
         if int8:
             self._add(int8, int8.genes(building.graph_after((Fuse(),)), context))
         self.harms: Mapping[str, float] = {}  # what each layer adds to the error at 8 bits
+        self.fidelity = 0.5  # the share of sketched experts' error that is left when they are fitted in earnest
         self.failures: list[str] = []
-        self._sketched: dict[str, dict[str, Any] | None] = {}
+        self._sketched: dict[str, dict[str, Any]] = {}
 
     def _add(self, step: Pass, genes: Mapping[str, tuple[Any, ...]]) -> None:
         self.sites |= {(step.name, layer): choices for layer, choices in genes.items() if len(choices) > 1}
@@ -65,20 +67,23 @@ class Space:
     ) -> list[Estimate | None]:
         """Number formats are not sketched: their errors and their times add up layer by layer."""
         genes = [*map(self.genes, genomes)]
-        tasks = [({name: own for name, own in x.items() if name != "int8" and own}, stage) for x in genes]
-        new = {key: task for task in tasks if (key := json.dumps(task)) not in self._sketched}
-        self._sketched |= zip(new, sketch_all(list(new.values())))
-        self.failures += filter(
-            None, ((self._sketched[key] or {"failed": "it killed the process"}).get("failed") for key in new)
-        )
-        return [self._estimate(self._sketched[json.dumps(task)], x.get("int8", {})) for task, x in zip(tasks, genes)]
+        tasks = [[({name: x[name] for name in names if x.get(name)}, stage) for names in _SKETCHED] for x in genes]
+        new = {key: task for pair in tasks for task in pair if (key := json.dumps(task)) not in self._sketched}
+        self._sketched |= zip(new, (x or {"failed": "it killed the process"} for x in sketch_all(list(new.values()))))
+        self.failures += filter(None, (self._sketched[key].get("failed") for key in new))
+        sketches = ([self._sketched[json.dumps(task)] for task in pair] for pair in tasks)
+        return [self._estimate(whole, experts, x.get("int8", {})) for (whole, experts), x in zip(sketches, genes)]
 
-    def _estimate(self, sketch: Mapping[str, Any] | None, bits: Genes) -> Estimate | None:
-        if not sketch or "failed" in sketch:
+    def _estimate(self, whole: Mapping[str, Any], experts: Mapping[str, Any], bits: Genes) -> Estimate | None:
+        if "failed" in whole or "failed" in experts:
             return None
-        times = {layer: _TIMES[bits.get(layer, 32 if ("int8", layer) in self.sites else 8)] for layer in sketch["work"]}
-        cost = sum(work * times[layer] for layer, work in sketch["work"].items())
-        return Estimate(max(cost, 1), max(sketch["error"], 0) + self.rounding_error(bits))
+        times = {layer: _TIMES[bits.get(layer, 32 if ("int8", layer) in self.sites else 8)] for layer in whole["work"]}
+        cost = sum(work * times[layer] for layer, work in whole["work"].items())
+        error = max(whole["error"] - (1 - self.fidelity) * min(experts["error"], whole["error"]), 0)
+        return Estimate(max(cost, 1), error + self.rounding_error(bits))
+
+    def structure(self, genome: Genome) -> dict[str, Any]:
+        return {name: own for name, own in self.genes(genome).items() if name != "int8" and own}
 
     def recipe(self, genome: Genome, training: Pass | None = None) -> Recipe:
         """This fits the layers in earnest, as each pass is settled on the graph that those before it leave."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 import torch
 
 from graphopt.ir import Graph, Node, Size, ancestry, build, evaluate
-from graphopt.ir.build import is_fixed, reshape
+from graphopt.ir.build import is_fixed, is_op, reshape
 from graphopt.ir.graph import inherit
 from graphopt.ir.ops import ELEMENTWISE, REDUCTIONS
 from graphopt.ir.sizes import is_static, is_symbolic, symbols_in
@@ -117,7 +117,10 @@ class Stream:
 
         @functools.cache
         def positional(root: Node, rank: int, axis: int) -> Node:
-            for node in (node for node in ancestry([root]) if node not in new):
+            sources = ancestry([root])
+            if mixing := next((x for x in sources if any(is_op(y, "unpack") for y in x.operands)), None):
+                raise Refusal(f"{mixing.origin or mixing.op} mixes tokens outside attention")
+            for node in (node for node in sources if node not in new):
                 check_ignores_length(node, self.length)
                 new[node] = with_sizes(node, sizes).with_operands(new.__getitem__)
             found = finder.at(reshape(new[root], build.to_rank(new[root].shape, rank)), axis)
