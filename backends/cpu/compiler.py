@@ -3,16 +3,14 @@
 import functools
 from collections.abc import Callable, Mapping
 
-import torch
-
 from graphopt.backends.base import Backend, Job
 from graphopt.backends.cpu.attention_keys import with_key_blocks
 from graphopt.backends.cpu.isa import ISAS, Isa, Tile
 from graphopt.backends.cpu.library import build_library
-from graphopt.backends.cpu.tuning import fastest_tiles
+from graphopt.backends.cpu.tuning import fastest_tiles, pairing_pays
 from graphopt.backends.lowering import Derived, lower
 from graphopt.backends.plan import plan
-from graphopt.backends.steps import Kernel, Matmul, Matrix
+from graphopt.backends.steps import Kernel, Matmul
 from graphopt.runtime import processor
 from graphopt.runtime.engine import open_library
 from graphopt.runtime.native import NativeRunner
@@ -22,10 +20,7 @@ from graphopt.runtime.weights import Weights
 
 class CpuBackend(Backend):
     def seven_bits_are_faster(self) -> bool:
-        isa, typical = host_isa(), Matmul(Matrix(torch.uint8, 768), 768, 768, torch.float32, bits=7)
-        if isa.int7_dot is not None:
-            return True
-        return bool(isa.paired_tiles) and fastest_tiles(isa, [typical])[typical.name].paired
+        return (isa := host_isa()).int7_dot is not None or pairing_pays(isa)
 
     def build(self, job: Job) -> Runner:
         derived, host = Derived(), host_isa()

@@ -37,16 +37,26 @@ def _bare(spec: Matmul) -> Matmul:
     return Matmul(Matrix(spec.x.dtype, spec.depth), spec.depth, min(spec.width, _WIDEST), torch.float32, bits=spec.bits)
 
 
+def pairing_pays(isa: Isa) -> bool:
+    """It is judged once, on a typical shape. On a small one, noise could hide what it buys."""
+    typical = Matmul(Matrix(torch.uint8, 768), 768, 768, torch.float32, bits=7)
+    return bool(isa.paired_tiles) and _winner(isa, typical, isa.tiles + isa.paired_tiles).paired
+
+
 def _fastest(isa: Isa, spec: Matmul) -> Tile:
+    return _winner(isa, spec, isa.paired_tiles if spec.bits == 7 and pairing_pays(isa) else isa.tiles)
+
+
+def _winner(isa: Isa, spec: Matmul, tiles: Sequence[Tile]) -> Tile:
     def race() -> bytes:
-        costs = {tile: cost / _PAIRED_MARGIN if tile.paired else cost for tile, cost in time_tiles(isa, spec).items()}
-        costs[isa.tiles[0]] *= _MARGIN
+        costs = {tile: cost / _PAIRED_MARGIN**tile.paired for tile, cost in time_tiles(isa, spec, tiles).items()}
+        costs[tiles[0]] *= _MARGIN
         return json.dumps(min(costs, key=costs.__getitem__)).encode()
 
-    return Tile(*json.loads(cache.cached(f"tile {processor.model_name()} {isa.name} {spec}", race)))
+    return Tile(*json.loads(cache.cached(f"tile {processor.model_name()} {isa.name} {spec} {tiles}", race)))
 
 
-def time_tiles(isa: Isa, spec: Matmul) -> dict[Tile, float]:
+def time_tiles(isa: Isa, spec: Matmul, tiles: Sequence[Tile]) -> dict[Tile, float]:
     """Seconds for a row. Tiles take turns, and each keeps its best time, so a busy machine misleads little."""
     rows, constants = symbol("rows"), Constants()
     weight = build.constant(torch.ones(spec.width, spec.depth, dtype=torch.int8 if spec.quantized else torch.float32))
@@ -61,7 +71,6 @@ def time_tiles(isa: Isa, spec: Matmul) -> dict[Tile, float]:
     step = Step(spec, [x, Read(weight, layout="panels"), *others], [y], rows, 0)
     program = plan(Lowered((), [step], (y,), {y: y.dtype}, {}), constants)
     weights = Weights.for_program(program, constants.arrays())
-    tiles = isa.tiles + isa.paired_tiles * (spec.bits == 7)
     libraries = {tile: open_library(build_library(isa, {spec.name: spec}, {spec.name: tile})) for tile in tiles}
     engines = {tile: Engine(program, library, weights, threads=1) for tile, library in libraries.items()}
     best = {(tile, count): math.inf for count in _ROWS for tile in tiles}
