@@ -4,6 +4,7 @@ A key's 8-bit codes stand for low + step * code, so a score is step * (query . c
 """
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Iterator
@@ -37,7 +38,7 @@ from graphopt.ir.ops import MASKED
 from graphopt.runtime.memory import LINE
 from graphopt.runtime.weights import PANEL
 
-_MOST_HEADS = 4  # that share the reading of a key
+_MOST_HEADS = 4  # that share the reading of a key. Those with keys of their own go in pairs, which share its finding
 _KEYS = 64  # in a block
 
 
@@ -56,10 +57,13 @@ class CachedAttentionKernel:
         self.entries, self.counts = run.pointer(torch.int32), run.pointer(torch.int64)
         self.bias = run.pointer(torch.float32) if spec.has_bias else None
         self.output, self.width = run.pointer(torch.float32), run.size()
-        group = spec.heads // spec.key_heads
-        self.together = max(count for count in range(1, _MOST_HEADS + 1) if group % count == 0)
+        self.group = group = spec.heads // spec.key_heads
+        counts = (count for count in range(1, _MOST_HEADS + 1) if spec.heads % count == 0)
+        self.together = max(count for count in counts if group % count == 0 or (count, group) == (2, 1))
+        self.spread = divide_up(self.together, group)  # the key heads of those
         self.partials, self.weights, self.ranges = (
-            run.scratch(torch.float32, count * _KEYS) for count in (self.together * PANEL, self.together, 4)
+            run.scratch(torch.float32, count * _KEYS)
+            for count in (self.together * PANEL, self.together, 4 * self.spread)
         )
 
     def _take(self, size: int) -> _Entries:
@@ -68,7 +72,7 @@ class CachedAttentionKernel:
         return _Entries(self.run.pointer(torch.float32), None, size)
 
     def emit(self) -> None:
-        spec, run, units = self.spec, self.run, self.spec.heads // self.together
+        run, units = self.run, self.spec.heads // self.together
 
         def placed(unit: Expr) -> tuple[Expr, Expr]:
             return (row := let(divide(unit, units))), let((unit - row * units) * self.together)
@@ -76,9 +80,7 @@ class CachedAttentionKernel:
         start, end = share(run.start * units, run.stop * units, run.part, run.parts)
         for unit in loop(start, end):
             (self.row, self.head), (self.next_row, next_head) = map(placed, (unit, least(unit + 1, end - 1)))
-            self.key_head, self.next_key_head = (
-                let(divide(x, spec.heads // spec.key_heads)) for x in (self.head, next_head)
-            )
+            self.key_head, self.next_key_head = (let(divide(x, self.group)) for x in (self.head, next_head))
             self._attend()
 
     def _attend(self) -> None:
@@ -120,35 +122,35 @@ class CachedAttentionKernel:
 
     def _block(self) -> None:
         for number, place, sources in self._keys():
-            key = self._vectors(sources[0], place)
-            self._fetch(number)
-            for n, query in enumerate(self.queries):
-                terms = map(operator.mul, query, key)
+            self._fetch(self.past[0], number)
+            for n, key in self._by_head(sources[0], place):
+                terms = map(operator.mul, self.queries[n], key)
                 self.partials[(n * _KEYS + number) * PANEL] = functools.reduce(operator.add, terms)
-                if self.bias:  # it waits here for the scores
-                    row = (self.head + n) * self.run.stop + self.row
-                    self.weights[n * _KEYS + number] = self.bias[row * self.width + self.column + number]
-            for side, entries in enumerate(sources):
+            for (side, entries), head in itertools.product(enumerate(sources), range(self.spread)):
                 if entries.bounds:
-                    self.ranges[2 * (side * _KEYS + number)] = entries.bounds.load(2 * place, 2)
-        for n in range(self.together):
-            self._weigh(n, self.weights + n * _KEYS)
+                    self.ranges[2 * ((2 * head + side) * _KEYS + number)] = entries.bounds.load(2 * (place + head), 2)
+        self._weigh()
         for number, place, sources in self._keys():
-            value = self._vectors(sources[1], place)
-            for n, sums in enumerate(self.sums):
+            self._fetch(self.past[1], number)
+            for n, value in self._by_head(sources[1], place):
                 weight = let(splat(self.weights[n * _KEYS + number], PANEL))
-                for total, part in zip(sums, value):
+                for total, part in zip(self.sums[n], value):
                     total.value = weight * part + total.value
 
-    def _fetch(self, number: Expr) -> None:
-        """What the next head, or the next row's first, will read at this place."""
-        entry = integer(self.entries[self.next_row * self.width + self.column + number])
-        place = let(entry * self.spec.key_heads + self.next_key_head)
-        for data, bounds, size in self.past:
-            for line in range(0, size * (1 if bounds else 4), LINE):
-                prefetch((data + place * size).address + line)
-            if bounds:
-                prefetch((bounds + 2 * place).address)
+    def _by_head(self, entries: _Entries, place: Expr) -> Iterator[tuple[int, list[Expr]]]:
+        for n in range(self.together):
+            if n % self.group == 0:
+                vectors = self._vectors(entries, place + n // self.group)
+            yield n, vectors
+
+    def _fetch(self, entries: _Entries, number: Expr) -> None:
+        """What the next heads, or the next row's first, will read at this place."""
+        (data, bounds, size), entry = entries, self.entries[self.next_row * self.width + self.column + number]
+        place = let(integer(entry) * self.spec.key_heads + self.next_key_head)
+        for line in range(0, self.spread * size * (1 if bounds else 4), LINE):
+            prefetch((data + place * size).address + line)
+        if bounds:
+            prefetch((bounds + 2 * place).address)
 
     def _vectors(self, entries: _Entries, place: Expr) -> list[Expr]:
         own = entries.data + place * entries.size
@@ -164,36 +166,45 @@ class CachedAttentionKernel:
         for group in loop(divide_up(self.count, PANEL)):
             yield let(group * PANEL), let(ramp(cast(group * PANEL, "int32"), PANEL)) < cast(self.count, "int32")
 
-    def _line(self, side: int, first: Expr, is_real: Expr) -> tuple[Expr, Expr]:
-        """What the stored code 0 stands for, and the step, for 16 keys or values."""
-        pairs = let(self.ranges.load(2 * (side * _KEYS + first), 2 * PANEL))
-        low, high = (let(select(is_real, shuffle([pairs], range(n, 2 * PANEL, 2)), real(0.0))) for n in (0, 1))
+    def _line(self, n: int, side: int, first: Expr, is_real: Expr) -> tuple[Expr, Expr]:
+        """What the stored code 0 stands for, and the step, for 16 of a head's keys or values."""
+        pairs = let(self.ranges.load(2 * ((2 * (n // self.group) + side) * _KEYS + first), 2 * PANEL))
+        low, high = (let(select(is_real, shuffle([pairs], range(at, 2 * PANEL, 2)), real(0.0))) for at in (0, 1))
         step = let((high - low) * (1 / 255))
         return step * float(self.run.isa.code_offset(8)) + low, step
 
-    def _weigh(self, n: int, weights: Pointer) -> None:
-        """Turns a head's products into weights, and moves what it has gathered so far to its new highest score."""
-        highest = Variable(splat(old := let(self.tops[n].value), PANEL))
+    def _scores(self, n: int, first: Expr, is_real: Expr) -> Expr:
+        scores = _row_sums([self.partials.load((n * _KEYS + first + key) * PANEL, PANEL) for key in range(PANEL)])
+        if self.spec.quantized:
+            zero, step = self._line(n, 0, first, is_real)
+            scores = scores * step + zero * self.query_sums[n]
+        if self.bias:  # it has a vector's room to spare at its end, as all planned memory has
+            row = (self.head + n) * self.run.stop + self.row
+            scores = scores + self.bias.load(row * self.width + self.column + first, PANEL)
+        return let(select(is_real, scores, real(-math.inf)))
+
+    def _weigh(self) -> None:
+        """Turns products into weights, and moves what each head has gathered so far to its new highest score."""
+        heads, weights = range(self.together), self.weights
+        highest = [Variable(splat(top.value, PANEL)) for top in self.tops]
         for first, is_real in self._groups():
-            scores = _row_sums([self.partials.load((n * _KEYS + first + key) * PANEL, PANEL) for key in range(PANEL)])
-            if self.spec.quantized:
-                zero, step = self._line(0, first, is_real)
-                scores = scores * step + zero * self.query_sums[n]
-            scores = scores + weights.load(first, PANEL) if self.bias else scores
-            weights[first] = scores = let(select(is_real, scores, real(-math.inf)))
-            highest.value = most(highest.value, scores)
-        self.tops[n].value = top = fold(most, highest.value)
-        decay = let(functions.exp(splat(old - top, PANEL)))
-        for total in (*self.sums[n], self.offsets[n], self.totals[n]):
-            total.value *= decay
+            for n in heads:
+                weights[n * _KEYS + first] = scores = self._scores(n, first, is_real)
+                highest[n].value = most(highest[n].value, scores)
+        for n, top in enumerate(self.tops):
+            old, top.value = let(top.value), fold(most, highest[n].value)
+            decay = let(functions.exp(splat(old - top.value, PANEL)))
+            for total in (*self.sums[n], self.offsets[n], self.totals[n]):
+                total.value *= decay
         for first, is_real in self._groups():
-            weight = let(functions.exp(weights.load(first, PANEL) - top))
-            self.totals[n].value += weight
-            if self.spec.quantized:
-                zero, step = self._line(1, first, is_real)
-                self.offsets[n].value += weight * zero
-                weight = weight * step
-            weights[first] = weight
+            for n in heads:
+                weight = let(functions.exp(weights.load(n * _KEYS + first, PANEL) - self.tops[n].value))
+                self.totals[n].value += weight
+                if self.spec.quantized:
+                    zero, step = self._line(n, 1, first, is_real)
+                    self.offsets[n].value += weight * zero
+                    weight = weight * step
+                weights[n * _KEYS + first] = weight
 
 
 def _row_sums(rows: list[Expr]) -> Expr:
