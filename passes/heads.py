@@ -153,7 +153,7 @@ def _narrowed(attention: Node, kept: Tensor, groups: int) -> Node:
         parts.append(new)
     attrs: Mapping[str, Any] = {**attention.attrs, "heads": fewer(attention.attrs["heads"]), "key_heads": len(kept)}
     if (bias := attention.args[3]) and bias.rank > 2 and bias.shape[-3] > 1:
-        own = (*[None] * (bias.rank - 3), constant(_columns(kept, groups, bias.shape[-3])))
-        bias = Node("index", (bias, own), build.resized(bias.shape, bias.rank - 3, attrs["heads"]), bias.dtype)
+        indices = (*[None] * (bias.rank - 3), constant(_columns(kept, groups, bias.shape[-3])))
+        bias = Node("index", (bias, indices), build.resized(bias.shape, bias.rank - 3, attrs["heads"]), bias.dtype)
     shape = attention.shape[0], fewer(attention.shape[1])
     return attention.but(args=(*parts, bias, *attention.args[4:]), shape=shape, attrs=attrs)

@@ -68,7 +68,8 @@ def test_export_takes_a_model_or_a_folder(cli, checkpoint, fast, tmp_path):
 
 
 def test_an_encoder_decoder_scores_each_rows_target(cli, checkpoint, tmp_path):
-    model = hf.T5ForConditionalGeneration(hf.T5Config(**TINY, d_kv=10, d_ff=80, decoder_start_token_id=4)).eval()
+    config = hf.T5Config(**TINY, num_decoder_layers=2, d_kv=10, d_ff=80, decoder_start_token_id=4)
+    model = hf.T5ForConditionalGeneration(config).eval()
     tokenizer = hf.DistilBertTokenizer({word: number for number, word in enumerate(WORDS)})
     for part in model, tokenizer:
         part.save_pretrained(tmp_path / "t5")

@@ -186,7 +186,7 @@ def test_layers_that_share_weights_still_do(compiled):
     [
         ({"passes": ["int4"]}, "no pass named"),
         ({"passes": ["int8:rnages=fixed"]}, "no option"),
-        ({"passes": ["int8:ranges=static"]}, "'token' or 'fixed'"),
+        ({"passes": ["int8:ranges=static"]}, "'fixed' or 'learnt'"),
         ({"passes": [Int8(keep_float=["nowhere"])]}, "no layer"),
         ({"passes": ["int8"]}, "changes nothing"),
         ({"max_drop": 5}, "max_drop"),

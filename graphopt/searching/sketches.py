@@ -61,9 +61,9 @@ class Sketcher:
             calls = sizes.get(symbol("batch"), 1) / self.context.batch
             for node, count in multiplications(graph, sizes).items():
                 if node.op == "attention":
-                    count *= _ATTENTION * _share_seen(node, sizes)
-                    work[""] += count * (1 - _ROUNDED)
-                    work[names.get(node, "")] += count * _ROUNDED
+                    whole = count * _ATTENTION * _share_seen(node, sizes)
+                    work[""] += whole * (1 - _ROUNDED)
+                    work[names.get(node, "")] += whole * _ROUNDED
                 elif node in names:
                     stacked = loads.shape[0] if (loads := loads_of(node)) else 1
                     count *= 1 + node.attrs.get("gated", False)
