@@ -12,6 +12,7 @@ from workloads import WORKLOADS
 from graphopt import api
 from graphopt.passes import Experts, Fuse, Int8
 from graphopt.searching.evolution import Evolution, Method
+from graphopt.searching.seeds import with_fewer_heads
 from graphopt.searching.sketches import STAGE_TOKENS, Sketcher
 from graphopt.searching.space import Space
 from graphopt.targets import Target
@@ -49,7 +50,8 @@ def main() -> None:
 
             screen = functools.partial(space.estimates, sketch_all=sketch_all)
             evolution = Evolution(space.sites, screen, len(STAGE_TOKENS), args.error, seed, method)
-            evolution.begin([(0,) * len(space.sites), *map(space.genome, recipes)])
+            known = [(0,) * len(space.sites), *map(space.genome, recipes)]
+            evolution.begin([*known, *(with_fewer_heads(known[-1], space.sites, screen) if method.warm_start else ())])
             while sum(spent) < args.cost and evolution.round(4):
                 pass
             judged = (x.latest for x in evolution.members.values() if len(STAGE_TOKENS) - 1 in x.estimates)

@@ -113,9 +113,7 @@ def finished(
         None,
     )
     if best.seconds is not None:
-        seconds = (
-            judge.time(fast, len(judge.samples)) if machine.device == "cuda" else best.seconds
-        )  # a first pass tunes
+        seconds = judge.times(fast)[0] if machine.device == "cuda" else best.seconds  # a GPU's first pass tunes
         speed = Speed(judge.original_seconds, seconds, building.threads, fast.runner.processor, fast.instruction_set)
     report = Report(
         recipe=recipe,

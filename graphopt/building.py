@@ -63,6 +63,10 @@ class Building:
     def graph_after(self, steps: Recipe) -> Graph:
         return graph_after(self.graph, self.context, steps)
 
+    def resume(self, steps: Recipe, graph: Graph) -> None:
+        """Takes a graph that was kept for what these steps give."""
+        self.context.once(("graph", steps), lambda: graph)
+
     def job(self, graph: Graph, decoding: Decoding | None = None) -> Job:
         to_json(graph, constants := Constants())
         samples, parts = self.context.samples or self.judge.samples, decoding.parts if decoding else {}
@@ -85,7 +89,7 @@ class Building:
         except GraphoptError as error:
             self.context.note(f"ONNX Runtime was not timed: {error}")
             return backends[0], first
-        ours, theirs = map(min, zip(*([self.judge.time(x.model) for x in (first, second)] for _ in range(3))))
+        ours, theirs = self.judge.times(first.model, second.model)
         self.context.note(
             "part of the work has no tuned kernel, so both back ends were timed: "
             f"{1e3 * ours:.3g} ms on tvm, {1e3 * theirs:.3g} ms on onnxruntime"

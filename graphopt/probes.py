@@ -16,7 +16,6 @@ from graphopt.ir import Graph, run
 from graphopt.ir.interpreter import bind, resize, resized
 from graphopt.ir.sizes import symbol
 from graphopt.quality import MASKED, Evidence, Judge, is_computed, kinds_in
-from graphopt.runtime.formulas import formulas
 from graphopt.runtime.model import Model
 from graphopt.runtime.signature import Input, Signature
 from graphopt.tracing.original import Inputs
@@ -57,9 +56,8 @@ def _random_calls(model: Model) -> Iterator[Inputs]:
         return torch.from_numpy(np.asarray(drawn, entry.dtype))
 
     def calls(length: int) -> Iterator[Inputs]:
-        sizes = {name: _within(signature, name, 4 if name == "batch" else length) for name in signature.limits}
-        shapes = formulas(f"[{', '.join(map(str, entry.shape))}]" for entry in signature.inputs)(sizes)
-        call = {entry.name: values(entry, shape) for entry, shape in zip(signature.inputs, shapes)}
+        sizes = {name: signature.within(name, 4 if name == "batch" else length) for name in signature.limits}
+        call = {entry.name: values(entry, shape) for entry, shape in zip(signature.inputs, signature.shapes(sizes))}
         try:
             yield from [call] if all(x.isfinite().all() for x in _results(model, call)) else []
         except InputError:  # the model takes only some sizes or values
@@ -107,17 +105,12 @@ def _other_sizes(graph: Graph, signature: Signature, call: Inputs) -> Iterator[I
     sizes = bind(graph, call)[1]
     for rows, stretch in (1, 0), (3, 0.6), (1, 2.1):
         wanted = {
-            size: _within(signature, str(size), rows if size == _BATCH else min(old * stretch + 1, old + 300))
+            size: signature.within(str(size), rows if size == _BATCH else min(old * stretch + 1, old + 300))
             for size, old in sizes.items()
             if size.is_Symbol
         }
         if _is_accepted(signature, probe := resized(graph, call, wanted)):
             yield probe
-
-
-def _within(signature: Signature, name: str, size: float) -> int:
-    least, most = signature.limits[name]
-    return min(max(int(size), least), most)
 
 
 def _row_in_company(graph: Graph, signature: Signature, calls: Sequence[Inputs]) -> list[Inputs]:

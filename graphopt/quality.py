@@ -1,6 +1,7 @@
 """How far a compiled model is from the original. No labels are needed, every output counts, and padding never does."""
 
 import copy
+import functools
 import math
 import time
 from collections import Counter
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from graphopt.comparing.timing import race
 from graphopt.errors import OptionError, QualityError
 from graphopt.ir import Graph, Node, evaluate
 from graphopt.ir.interpreter import bind
@@ -24,6 +26,7 @@ from graphopt.tracing.original import Inputs, Original
 Metric = Callable[[Any], float]
 Sums = dict[str, float]
 KINDS = ("scores", "values")
+_TIMED_SECONDS = 0.5
 
 
 class Tally:
@@ -88,12 +91,10 @@ class Judge:
     def has_metric(self) -> bool:
         return self._metric is not None
 
-    def time(self, model: Model, calls: int = 8) -> float:
-        """The seconds that the first few samples take."""
-        start = time.perf_counter()
-        for call in self._calls[:calls]:
-            model.runner.run(*call)
-        return time.perf_counter() - start
+    def times(self, *models: Model) -> list[float]:
+        """The seconds that each takes over the samples. They take turns, since a machine's own speed drifts."""
+        runs = [[functools.partial(model.runner.run, *call) for call in self._calls] for model in models]
+        return [sum(map(min, timings.calls.values())) for timings in race(runs, _TIMED_SECONDS)]
 
     def first(self, share: float) -> "Judge":
         """Of this share of the samples, and with no metric."""

@@ -7,7 +7,7 @@ import math
 import re
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor
@@ -44,6 +44,18 @@ class Context:
             self.check_time()
             self._done[key] = work()
         return self._done[key]
+
+    def starting_from(self, graph: Graph) -> "Context":
+        """One that takes this graph for the original."""
+        if graph is self.original:
+            return self
+        self.unread, unread = itertools.tee(self.unread)
+        return replace(self, original=graph, unread=unread)
+
+    def portable(self) -> "Context":
+        """For another process: without the graphs, the streams, the clock and the work of this one."""
+        own = {"real_positions": {}, "seven_bits_are_faster": bool, "original": None, "unread": iter(())}
+        return replace(self, **own, deadline=math.inf, _done={})  # type: ignore[arg-type]
 
     def check_time(self) -> None:
         if time.monotonic() > self.deadline:

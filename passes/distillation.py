@@ -1,6 +1,6 @@
 """Distillation: a changed graph is trained to give what the original gives. No labels are needed.
 
-The loss is the outputs' distance, as the budget measures it, and the relative error at each norm that both graphs
+The loss is the outputs' distance, as the budget measures it, and the relative error at the norms that both graphs
 have, since a few class scores alone teach little.
 """
 
@@ -10,6 +10,7 @@ import random
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,11 +29,12 @@ Inputs = Mapping[str, Tensor]
 _MOST_CALLS = 20_000
 _STEP_ROWS = 512  # small calls add up to a step
 _WARM_UP = 0.1  # of the training
+_KEPT_BYTES = 2**31  # of the teacher's answers, for later epochs
 
 
 @dataclass(frozen=True)
 class Distil(Pass):
-    """Trains the weights that earlier passes made or, if `weights` is "all", every one."""
+    """Trains the weights that earlier passes made; or with `weights`, those of all "layers", or "all", tables too."""
 
     seconds: float = 60
     steps: int | None = None  # in the place of the time limit, so that a build can be repeated
@@ -46,8 +48,8 @@ class Distil(Pass):
         for option in ("seconds", "rate", *["steps"] * (self.steps is not None)):
             if not (isinstance(value := getattr(self, option), int | float) and 0 < value < math.inf):
                 raise OptionError(f"distil's {option} must be a number above 0, not {value!r}")
-        if self.weights not in ("new", "all"):
-            raise OptionError(f"distil's weights are 'new' or 'all', not {self.weights!r}")
+        if self.weights not in ("new", "layers", "all"):
+            raise OptionError(f"distil's weights are 'new', 'layers' or 'all', not {self.weights!r}")
 
     def settled(self, graph: Graph, context: Context) -> Pass:
         if graph.outputs == (context.original or graph).outputs:
@@ -60,8 +62,9 @@ class Distil(Pass):
         teacher = context.original or graph
         if graph.outputs == teacher.outputs:
             return graph
-        old = set(weights_of(teacher)) if self.weights == "new" else set()
-        trained = [node for node in weights_of(graph) if node not in old] or weights_of(graph)
+        tables = [node.args[0] for node in graph.find("embedding")]
+        frozen = set({"new": weights_of(teacher), "layers": tables, "all": []}[self.weights])
+        trained = [node for node in weights_of(graph) if node not in frozen] or weights_of(graph)
         if (student := self.train(graph, teacher, trained, context.plenty(), context)) is graph:
             context.note("a round of distillation was undone, as it did not help in the time given")
         return student
@@ -116,26 +119,52 @@ def _norms(graph: Graph) -> dict[tuple[object, ...], Node]:
     return {(name, *node.shape): node for name, node in named(graph.find("norm")).items()}
 
 
+def _is_reached(norm: Node, graph: Graph) -> bool:
+    """Not so before a layer that was left out, as those before it must now do its work too."""
+    return not all(user and user.op in ("add", "pack") for user in graph.users[norm])
+
+
+class _Lesson(NamedTuple):
+    """What the teacher makes of a sample."""
+
+    sample: Inputs
+    answers: list[Tensor]
+    norms: dict[Node, Tensor]
+    real: dict[int, Tensor]
+
+
 class _Loss:
     def __init__(self, student: Graph, teacher: Graph, context: Context) -> None:
         self.teacher, self.context, theirs = teacher, context, _norms(teacher)
-        self.twins = {node: theirs[key] for key, node in _norms(student).items() if key in theirs}
+        self.twins = {x: theirs[key] for key, x in _norms(student).items() if key in theirs and _is_reached(x, student)}
+        self._lessons, self._room = dict[int, _Lesson](), _KEPT_BYTES
 
-    def __call__(self, model: TrainableGraph, sample: Inputs) -> tuple[Tensor, int]:
-        """And about how many tokens it saw."""
-        wanted, errors, watched = {}, [], set(self.twins.values())
+    @torch.no_grad()
+    def _lesson(self, sample: Inputs) -> _Lesson:
+        if id(sample) in self._lessons:
+            return self._lessons[id(sample)]
+        norms, watched, positions = {}, set(self.twins.values()), self.context.real_positions
 
         def record(node: Node, value: Tensor) -> None:
             if node in watched:
-                wanted[node] = value
+                norms[node] = value.bfloat16()
+
+        answers = run(self.teacher, sample, record)
+        real = dict(zip(positions, evaluate(positions.values(), *bind(self.teacher, sample))))
+        lesson = _Lesson(sample, answers, norms, real)
+        self._room -= sum(x.nbytes for x in (*answers, *norms.values()))
+        if self._room > 0:
+            self._lessons[id(sample)] = lesson
+        return lesson
+
+    def __call__(self, model: TrainableGraph, sample: Inputs) -> tuple[Tensor, int]:
+        """And about how many tokens it saw."""
+        (_, answers, wanted, real), errors = self._lesson(sample), []
 
         def compare(node: Node, value: Tensor) -> None:
             if node in self.twins:
-                errors.append(_relative_error(value, wanted[self.twins[node]]))
+                errors.append(_relative_error(value, wanted[self.twins[node]].float()))
 
-        with torch.no_grad():
-            answers, positions = run(self.teacher, sample, record), self.context.real_positions
-            real = dict(zip(positions, evaluate(positions.values(), *bind(self.teacher, sample))))
         total = torch.zeros(())
         for number, (found, answer) in enumerate(zip(model(sample, compare), answers)):
             if answer.is_floating_point():

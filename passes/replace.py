@@ -60,9 +60,9 @@ class Replace(Pass):
             if not (names := [pattern] if pattern in layers else fnmatch.filter(layers, pattern)):
                 raise OptionError(f"replace has no layer {pattern!r}; its first are {', '.join(list(layers)[:2])}")
             for name in names:
-                if part not in _parts_for(layers[name], graph):
+                if part not in parts_for(layers[name], graph):
                     raise OptionError(
-                        f"replace: {name} can be {', '.join(_parts_for(layers[name], graph))}, but not {part}"
+                        f"replace: {name} can be {', '.join(parts_for(layers[name], graph))}, but not {part}"
                     )
                 fit = functools.partial(_fitted, sublayers(fitted_on)[name], part, fitted_on, context)
                 weights = context.once(("part", fitted_on, name, part), fit)
@@ -73,7 +73,7 @@ class Replace(Pass):
         return [Replace(self.layers[count:], self.by[count:]) for count in range(1, len(self.layers) + 1)]
 
     def genes(self, graph: Graph, context: Context) -> dict[str, tuple[Any, ...]]:
-        return {name: (None, *_parts_for(layer, graph)) for name, layer in sublayers(graph).items()}
+        return {name: (None, *parts_for(layer, graph)) for name, layer in sublayers(graph).items()}
 
     def with_genes(self, genes: Genes, graph: Graph, context: Context) -> "Replace":
         return Replace(tuple(genes), tuple(genes.values()))
@@ -82,7 +82,7 @@ class Replace(Pass):
         return self.with_genes(genes, graph, context)._applied(graph, context.original or graph, context)
 
 
-def _parts_for(layer: Sublayer, graph: Graph) -> tuple[str, ...]:
+def parts_for(layer: Sublayer, graph: Graph) -> tuple[str, ...]:
     """A causal model gets no convolution, and only a branch that is added to a stream can be left out."""
     is_causal = any(node.attrs.get("right") == 0 for node in graph.find("attention"))
     layout = layout_of(graph, layer.x)

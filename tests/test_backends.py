@@ -107,7 +107,7 @@ def test_a_back_end_that_was_asked_for_is_never_swapped():
 
 @pytest.mark.parametrize("faster", ["tvm", "onnxruntime"])
 def test_auto_times_both_where_no_tuned_kernel_does_the_work(faster, monkeypatch):
-    monkeypatch.setattr(Judge, "time", lambda _, model: 1.0 if model.backend == faster else 2.0)
+    monkeypatch.setattr(Judge, "times", lambda _, *models: [1.0 if x.backend == faster else 2.0 for x in models])
     fast = graphopt.optimize(model := Function(lambda x: x @ x.mT), SAMPLES)
     assert fast.backend == faster and "both back ends were timed" in fast.report.notes[0]
     check(fast, model)

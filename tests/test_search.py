@@ -10,15 +10,17 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers as hf
 from helpers import answer, assert_matches, from_file, real_part, tensors_of
-from models import make, tokens, with_targets
+from models import WIDE, make, tokens, with_targets
 
 import graphopt
-from graphopt import FolderError, Heads, OptionError, Replace
+from graphopt import Distil, FolderError, Heads, OptionError, Replace
 from graphopt.passes.replace import PARTS
 from graphopt.passes.sublayers import sublayers
-from graphopt.searching import cluster, journal
+from graphopt.searching import cluster, journal, thinning
 from graphopt.searching.evolution import Estimate, Evolution, Method
+from graphopt.searching.seeds import with_fewer_heads
 from graphopt.searching.sketches import Sketcher
 
 SAMPLES = [tokens([17, 9, 30, 22, 13, 26], seed=seed) for seed in range(90)]
@@ -106,6 +108,52 @@ def test_evolution_beats_chance_and_hurdles_spare_the_weak():
     assert list(evolved(1).members) == list(evolved(1).members) != list(evolved(2).members)
 
 
+@pytest.mark.parametrize(
+    ("overdrafts", "counts", "kept"),
+    [
+        ([0.5, 0.9, 2], [6, 4, 2], 4),
+        ([1.2, 0.9, 3], [6, 6, 4], 6),
+        ([3, 2, 0.7], [6, 8, 10], 10),
+        ([3, 0.7], [6, 8], 8),
+        ([9], [6], 12),
+    ],
+)
+def test_thinning_follows_the_budget(overdrafts, counts, kept, monkeypatch):
+    monkeypatch.setattr(thinning, "blocks", range)
+    asked = []
+
+    def attempt(start, count):
+        asked.append(count)
+        return thinning.Thinned((), count, overdrafts[len(asked) - 1])
+
+    assert thinning.thinnest(12, attempt).graph == kept and asked == counts
+
+
+def test_training_makes_up_for_blocks_that_are_left_out():
+    torch.manual_seed(0)
+    model, batch = (
+        hf.BertModel(hf.BertConfig(**WIDE | {"num_hidden_layers": 4}, initializer_range=0.1)),
+        tokens([5, 30]),
+    )
+    thinner = thinning.leaving(2, graphopt.trace(model.eval(), SAMPLES))
+    assert {name.split(".")[2] for name in thinner.layers} == {"1", "2"}
+    cut, trained = (
+        graphopt.optimize(model, SAMPLES, [thinner, *more], max_drop=None)
+        for more in ([], [Distil(steps=40, rate=0.03, weights="layers")])
+    )
+    assert error(trained, model, batch) < 0.9 * error(cut, model, batch)
+    assert torch.equal(*(x.graph.find("embedding")[0].args[0].tensor for x in (cut, trained)))
+
+
+def test_seeds_cut_the_heads_that_cost_least_first():
+    sites = {("heads", "dear"): range(4), ("heads", "cheap"): range(4), ("experts", "any"): range(2)}
+
+    def screen(genomes, stage):
+        return [Estimate(20 - dear - cheap, 10 * dear**2 + cheap**2) for dear, cheap, _ in genomes]
+
+    assert with_fewer_heads((0, 0, 1), sites, screen)[:4] == [(0, 1, 1), (0, 2, 1), (0, 3, 1), (1, 3, 1)]
+
+
 def test_a_journal_gives_up_on_a_task_that_keeps_killing_the_process(tmp_path):
     def killed():
         raise KeyboardInterrupt
@@ -139,6 +187,7 @@ def steady_clock(monkeypatch):
     monkeypatch.setattr(journal, "time", type("Clock", (), {"monotonic": lambda: next(ticks)}))
     monkeypatch.setattr("graphopt.searching.api.time", journal.time)
     monkeypatch.setattr("graphopt.passes.base.Context.check_time", lambda self: None)
+    monkeypatch.setattr("graphopt.searching.schedule.Distil", lambda *args, **rest: Distil(*args, steps=6, **rest))
     monkeypatch.setattr("graphopt.searching.schedule._LATER_EVOLUTION", 0.3)
     monkeypatch.setattr("graphopt.searching.finalists.Finalists._speedup", lambda self, model: 1e6 / weights(model))
 

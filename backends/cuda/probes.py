@@ -21,7 +21,6 @@ from graphopt.errors import BuildError, InputError
 from graphopt.ir import Graph, Node
 from graphopt.ir.text import dtype_name
 from graphopt.runtime.cuda.check import sample
-from graphopt.runtime.formulas import formulas
 from graphopt.runtime.signature import Input, Signature
 
 _BATCH, _LENGTH = 3, 83  # more than one block of keys, and more than one tile of rows
@@ -114,8 +113,7 @@ def _candidates(job: Job) -> Iterator[dict[str, np.ndarray]]:
 
 def _shapes(signature: Signature, batch: int) -> list[list[int]]:
     wanted = {name: batch if name == "batch" else _LENGTH - 6 * number for number, name in enumerate(signature.limits)}
-    sizes = {name: min(max(wanted[name], least), most) for name, (least, most) in signature.limits.items()}
-    return formulas(f"[{', '.join(map(str, entry.shape))}]" for entry in signature.inputs)(sizes)
+    return signature.shapes({name: signature.within(name, size) for name, size in wanted.items()})
 
 
 def _synthetic(entry: Input, shape: list[int], ones: float, rng: np.random.Generator) -> np.ndarray:

@@ -12,7 +12,6 @@ import numpy as np
 
 from graphopt.comparing.intervals import ROUNDS
 from graphopt.errors import InputError
-from graphopt.runtime.formulas import formulas
 from graphopt.runtime.signature import Signature, flatten, is_tensor, is_torch
 from graphopt.samples import stream
 from graphopt.tracing.original import TRAINING_ONLY
@@ -117,9 +116,9 @@ def grid(
 
 
 def _within(signature: Signature, name: str, size: int) -> int:
-    fixed = signature.inputs[0].shape[0] if name == "batch" else size
-    least, most = signature.limits.get(name) or (int(fixed), int(fixed))
-    return min(max(size, least), most)
+    if name in signature.limits:
+        return signature.within(name, size)
+    return int(signature.inputs[0].shape[0]) if name == "batch" else size
 
 
 def _check_size(shape: Sequence[int]) -> None:
@@ -129,8 +128,7 @@ def _check_size(shape: Sequence[int]) -> None:
 
 def _random(signature: Signature, batch: int, length: int) -> Iterator[Call]:
     generator = np.random.default_rng(0)
-    sizes = {name: batch if name == "batch" else length for name in signature.limits}
-    shapes = formulas(f"[{', '.join(map(str, entry.shape))}]" for entry in signature.inputs)(sizes)
+    shapes = signature.shapes({name: batch if name == "batch" else length for name in signature.limits})
     while True:
         inputs: dict[str, np.ndarray] = {}
         for entry, shape in zip(signature.inputs, shapes):

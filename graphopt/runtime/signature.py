@@ -105,6 +105,15 @@ class Signature:
     def input(self, name: str) -> Input:
         return next(entry for entry in self.inputs if entry.name == name)
 
+    def within(self, name: str, size: float) -> int:
+        """The nearest to `size` that a named size may be."""
+        least, most = self.limits[name]
+        return min(max(int(size), least), most)
+
+    def shapes(self, sizes: dict[str, int]) -> list[list[int]]:
+        """Of the inputs."""
+        return self._formulas(sizes)[:-1]
+
     def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         if len(args) > len(self.parameters):
             raise InputError(f"the model takes {len(self.parameters)} positional arguments, not {len(args)}")

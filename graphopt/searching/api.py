@@ -20,6 +20,7 @@ from graphopt.backends.base import Backend
 from graphopt.budget import Candidate
 from graphopt.building import Building
 from graphopt.errors import OptionError
+from graphopt.ir import Graph
 from graphopt.passes import parse
 from graphopt.quality import Judge, Metric
 from graphopt.report import Quality
@@ -72,7 +73,8 @@ def search(
         journal = Journal(Path(checkpoint or scratch), subject, started)
         schedule = Schedule(building, chosen, journal, time_limit, seed)
         schedule.warm_start()
-        with _sketching(building, cluster) as (sketch_all, workers):
+        schedule.thin()
+        with _sketching(building, schedule.space.graph, cluster) as (sketch_all, workers):
             evolution = schedule.evolution(sketch_all, Method())
             schedule.run(evolution, journal.recall("round", lambda: max(workers, _ROUND)))
         real = traced.context.real_positions
@@ -121,9 +123,9 @@ def _digest(building: Building, options: list[Any]) -> str:
 
 
 @contextlib.contextmanager
-def _sketching(building: Building, ray: Any) -> Iterator[tuple[SketchAll, int]]:
+def _sketching(building: Building, graph: Graph, ray: Any) -> Iterator[tuple[SketchAll, int]]:
     """And how many can be sketched at once."""
-    sketcher = Sketcher(building.graph, building.context, building.judge)
+    sketcher = Sketcher(graph, building.context, building.judge)
     if not ray:
         yield lambda tasks, seconds: map(sketcher, tasks), 1
         return

@@ -1,6 +1,8 @@
 """Sketches candidates on a Ray cluster. Ray starts a lost worker again, and repeats its task."""
 
+import dataclasses
 import itertools
+import time
 from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
@@ -9,7 +11,6 @@ import torch
 
 from graphopt.errors import OptionError, UnsupportedError
 from graphopt.ir.serial import Constants, from_json, to_json
-from graphopt.passes import Context
 from graphopt.passes.sublayers import samples_for_sketches
 from graphopt.searching.sketches import Sketcher, Task
 
@@ -34,7 +35,7 @@ class Worker:
     def __init__(self, parts: dict[str, Any], threads: int) -> None:
         torch.set_num_threads(threads)
         graph = from_json(parts["graph"], lambda name: parts["weights"][name].copy())
-        context = Context(**parts["context"], unread=iter(parts["unread"]), original=graph)
+        context = dataclasses.replace(parts["context"], unread=iter(parts["unread"]), original=graph)
         self._sketcher = Sketcher(graph, context, parts["judge"])
 
     def sketch(self, task: Task) -> dict[str, Any]:
@@ -47,7 +48,7 @@ class Cluster:
         parts = {
             "graph": to_json(sketcher.graph, constants),
             "weights": constants.arrays(),
-            "context": {name: getattr(context, name) for name in ("example", "samples", "batch", "judging", "kinds")},
+            "context": context.portable(),
             "unread": samples_for_sketches(sketcher.graph, context)[len(context.samples) - len(context.spare) :],
             "judge": sketcher.judge.first(1),
         }
@@ -57,11 +58,11 @@ class Cluster:
         self.workers = [remote.remote(self._parts, threads) for _ in range(min(max(cores // threads, 1), 16))]
 
     def sketch_all(self, tasks: list[Task], seconds: float) -> Iterator[dict[str, Any]]:
+        deadline = time.monotonic() + seconds
         for future in [worker.sketch.remote(task) for worker, task in zip(itertools.cycle(self.workers), tasks)]:
             try:
-                yield self._ray.get(future, timeout=max(seconds, 1e-3))
+                yield self._ray.get(future, timeout=max(deadline - time.monotonic(), 1e-3))
             except self._ray.exceptions.GetTimeoutError:
-                seconds = 0
                 yield {"failed": ""}
             except self._ray.exceptions.RayError as error:
                 yield {"failed": type(error).__name__}

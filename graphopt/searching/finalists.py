@@ -14,8 +14,6 @@ from graphopt.runtime.model import Model
 from graphopt.searching.journal import Journal
 from graphopt.summary import weight_bytes
 
-_TURNS = 3
-
 
 @dataclass(frozen=True)
 class Point:
@@ -74,11 +72,8 @@ class Finalists:
             give_back()
 
     def _speedup(self, model: Model) -> float:
-        """In turns, since a machine's own speed drifts."""
-        judge = self._building.judge
         self._default = self._default or self._building.built(self._journal.kept(self.points[0].name), self._backend)[0]
-        turns = ([judge.time(x, len(judge.samples)) for x in (self._default, model)] for _ in range(_TURNS))
-        before, after = map(min, zip(*turns))
+        before, after = self._building.judge.times(self._default, model)
         return before / after
 
     def likely_drop(self, point: Point) -> float:
@@ -89,8 +84,12 @@ class Finalists:
         slope = sum(x.drop for x in near) / max(sum(x.label_free_drop for x in near), 1e-12)
         return (point.drop + slope * point.label_free_drop) / 2
 
+    def overdraft(self, point: Point) -> float:
+        """Above 1 if it is over the budget."""
+        return max(point.drop, self.likely_drop(point)) / max(self.allowed, 1e-12)
+
     def holds(self, point: Point) -> bool:
-        return point.is_safe or max(point.drop, self.likely_drop(point)) <= self.allowed
+        return point.is_safe or self.overdraft(point) <= 1
 
     def holding(self) -> list[Point]:
         """The fastest first."""

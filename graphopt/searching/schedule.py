@@ -1,4 +1,4 @@
-"""Shares a search's time between `optimize`'s own recipes, evolution, and finalists."""
+"""Shares a search's time between `optimize`'s own recipes, thinning, evolution, and finalists."""
 
 import contextlib
 import functools
@@ -17,15 +17,17 @@ from graphopt.samples import tokens_in
 from graphopt.searching.evolution import Evolution, Genome, Member, Method, Screen
 from graphopt.searching.finalists import Finalists, Point
 from graphopt.searching.journal import Journal
+from graphopt.searching.seeds import with_fewer_heads
 from graphopt.searching.sketches import STAGE_TOKENS, Task
 from graphopt.searching.space import Space
+from graphopt.searching.thinning import Thinned, blocks, leaving, thinnest
 
 SketchAll = Callable[[list[Task], float], Iterable[Any]]  # within so many seconds
 
 # Shares of the time limit.
-_WARM_START, _FIRST_EVOLUTION, _LATER_EVOLUTION, _ONE_FIT = 0.4, 0.17, 0.02, 0.12
-_NEAR_MISS = 1.3  # of the allowed drop: training may bring such a finalist within it
-_TRAINING_STEPS = 40
+_WARM_START, _FIRST_EVOLUTION, _LATER_EVOLUTION, _ONE_FIT, _TRAINING = 0.4, 0.08, 0.02, 0.12, 0.09
+_NEAR_MISS = 1.5  # times the allowed drop: training may bring such a finalist within it
+_GENTLE_RATE = 0.002  # for one that is already close
 
 
 class Schedule:
@@ -34,7 +36,7 @@ class Schedule:
         self.finalists, self._end, self._training_helps = Finalists(building, backend, journal), math.inf, True
         fused, self._known = building.graph_after((Fuse(),)), dict[Genome, Point]()
         self._int8 = Int8().settled(fused, building.context) if backend.has_int8 else None
-        self.space = Space(building, self._int8)
+        self.space, self._training = Space(building, self._int8), Distil(_TRAINING * limit, weights="layers")
 
     @property
     def _left(self) -> float:
@@ -56,6 +58,7 @@ class Schedule:
         )
         building.context.most_tokens, start = _ONE_FIT * self._limit / pace, journal.clock
         self._optimized()
+        self._weigh_rounding()
         self._end = self._limit - journal.recall(
             "reserve", lambda: 2 * building.attempt_seconds + building.judge.original_seconds
         )
@@ -77,9 +80,37 @@ class Schedule:
         if point:
             self._known.setdefault(self.space.genome(tuple(map(parse, point.recipe))), point)
 
+    def thin(self) -> None:
+        """If that gives the fastest model so far, evolution goes on from it."""
+        building, finalists, points = self._building, self.finalists, dict[Recipe, Point]()
+        depth, rounding = len(blocks(building.graph)), [self._int8] if self._int8 else []
+
+        def attempt(start: Thinned, count: int) -> Thinned | None:
+            steps = [leaving(count, start.graph)] * (count < len(blocks(start.graph)))
+            recipe, name = (*start.recipe, *steps, self._training), f"thinned-{len(points)}"
+
+            def make() -> Candidate:
+                self._journal.keep(name, building.graph_after(recipe))
+                return building.attempt(self._backend, (*recipe, Fuse(), *rounding))
+
+            can_win = depth / count > finalists.holding()[0].speedup
+            if not (can_win and building.context.spare and self._left > 1.5 * self._training.seconds):
+                return None
+            with building.context.forgetting(building.graph), self._within(math.inf):
+                building.resume(start.recipe, start.graph)
+                if not (point := finalists.add(make, modelled=depth / count)):
+                    return None
+            points[recipe] = point
+            return Thinned(recipe, self._journal.kept(name), finalists.overdraft(point))
+
+        best = thinnest(building.graph, attempt)
+        if (point := points.get(best.recipe)) and point is finalists.holding()[0]:
+            building.resume(best.recipe, best.graph)
+            harms, self.space = self.space.harms, Space(building, self._int8, best.recipe)
+            self.space.harms, self._known = harms, {self.space.genome((Fuse(), *rounding)): point}
+
     def evolution(self, sketch_all: SketchAll, method: Method) -> Evolution:
         """Its first allowance comes from the fastest recipe that is known."""
-        self._weigh_rounding()
 
         def recalled(tasks: list[Task]) -> list[Any]:
             return self._journal.recall_all(tasks, lambda new: sketch_all(new, self._left))
@@ -88,10 +119,13 @@ class Schedule:
         evolution = Evolution(
             self.space.sites, screen, len(STAGE_TOKENS), self.finalists.allowed or 1e-9, self._seed, method
         )
+        genome, point = max(self._known.items(), key=lambda pair: pair[1].speedup)
         with self._within(math.inf):
             self._weigh_experts(screen)
-            evolution.begin([(0,) * len(self.space.sites), *self._known])
-        genome, point = max(self._known.items(), key=lambda pair: pair[1].speedup)
+        with self._within(_FIRST_EVOLUTION * self._limit):
+            seeds = with_fewer_heads(genome, self.space.sites, screen)
+        with self._within(math.inf):
+            evolution.begin([(0,) * len(self.space.sites), *self._known, *seeds])
         if point is not self.finalists.points[0] and (member := evolution.members.get(genome)) and member.estimates:
             self._adjust(evolution, member, point)
         else:
@@ -148,20 +182,24 @@ class Schedule:
 
     def _try(self, evolution: Evolution, member: Member) -> None:
         """The last hurdle: one that nearly holds earns training, until that once fails to help."""
-        start, default = self._journal.clock, evolution.members.get(next(iter(self._known)))
-        modelled = default.latest.cost / member.latest.cost if default and default.estimates else 1
+        start, (genome, first) = self._journal.clock, next(iter(self._known.items()))
+        known = evolution.members.get(genome)
+        modelled = first.speedup * (known.latest.cost / member.latest.cost if known and known.estimates else 1)
 
         def built(training: Pass | None) -> Point | None:
             with self._within(math.inf):
                 recipe: Callable[[], Recipe] = functools.partial(self.space.recipe, member.genome, training)
                 return self.finalists.add(lambda: self._building.attempt(self._backend, recipe()), modelled=modelled)
 
-        with self._building.context.forgetting(self._building.graph):
+        with self._building.context.forgetting(self.space.graph):
             point = built(None)
             self._finalist_seconds = self._journal.clock - start
-            is_near = point and self.finalists.allowed < point.drop <= _NEAR_MISS * self.finalists.allowed
-            if point and is_near and self._training_helps and self._left > 2 * self._finalist_seconds:
-                trained = built(Distil(steps=_TRAINING_STEPS)) or point
+            gentle = Distil(self._training.seconds / 2, rate=_GENTLE_RATE, weights="layers")
+            is_near = point and 1 < self.finalists.overdraft(point) <= _NEAR_MISS
+            can_train = self.space.base or self.space.structure(member.genome).keys() - {"experts"}
+            has_time = self._left > self._finalist_seconds + gentle.seconds
+            if point and is_near and can_train and has_time and self._training_helps:
+                trained = built(gentle) or point
                 self._training_helps, point = trained.label_free_drop < point.label_free_drop, trained
         if point:
             self._known[member.genome] = point

@@ -28,7 +28,9 @@ Task = tuple[Mapping[str, Genes], int]  # each pass's genes, and the stage
 
 class Sketcher:
     def __init__(self, graph: Graph, context: Context, judge: Judge) -> None:
-        self.graph, self.context, self.judge, self._rough = graph, context, judge, RoughProducts()
+        """Layers are fitted to those of `graph`, which `judge` need not take for the original."""
+        self.graph, self.context, self.judge, self._rough = graph, context.starting_from(graph), judge, RoughProducts()
+        self._check_time = context.check_time
         tokens = max(tokens_in(graph, judge.samples), STAGE_TOKENS[-1])
         self._judges = [judge.first(count / tokens) for count in STAGE_TOKENS]
 
@@ -36,6 +38,7 @@ class Sketcher:
         """Its `error`, and its `work` by int8 layer and under "" for the rest; or why it `failed`."""
         genes, stage = task
         try:
+            self._check_time()
             graph = self.graph
             for step in (step for step in STRUCTURAL if genes.get(step.name)):
                 graph = step.sketch(genes[step.name], graph, self.context)

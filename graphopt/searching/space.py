@@ -19,15 +19,15 @@ _HARMS = {7: 4, 8: 1, 32: 0}
 
 
 class Space:
-    def __init__(self, building: Building, int8: Int8 | None) -> None:
-        """`int8` has the options that hold for every layer. With None, the back end has no int8."""
-        self._building, self._int8, context = building, int8, building.context
-        self.sites: dict[Site, tuple[Any, ...]] = {}
+    def __init__(self, building: Building, int8: Int8 | None, base: Recipe = ()) -> None:
+        """`int8` has the options that hold for every layer; None if there is none. Genes change what `base` leaves."""
+        self._building, self._int8, self.base, context = building, int8, base, building.context
+        self.graph, self.sites = building.graph_after(base), dict[Site, tuple[Any, ...]]()
         for step in STRUCTURAL if context.samples else ():
             with contextlib.suppress(InputError, OptionError):  # the samples are too few or too short for it
-                self._add(step, step.genes(building.graph, context))
+                self._add(step, step.genes(self.graph, context))
         if int8:
-            self._add(int8, int8.genes(building.graph_after((Fuse(),)), context))
+            self._add(int8, int8.genes(building.graph_after((*base, Fuse())), context))
         self.harms: Mapping[str, float] = {}  # what each layer adds to the error at 8 bits
         self.fidelity = 0.5  # the share of sketched experts' error that is left when they are fitted in earnest
         self.failures: list[str] = []
@@ -51,7 +51,7 @@ class Space:
         """The nearest to a recipe of `optimize`'s."""
         wanted: dict[Site, Any] = {}
         for step in recipe:
-            graph = self._building.graph_after((Fuse(),) * step.after_fusion)
+            graph = self._building.graph_after((*self.base, *[Fuse()] * step.after_fusion))
             wanted |= {(step.name, layer): x for layer, x in step.own_genes(graph, self._building.context).items()}
 
         def nearest(choices: Sequence[Any], value: Any) -> int:
@@ -87,8 +87,9 @@ class Space:
 
     def recipe(self, genome: Genome, training: Pass | None = None) -> Recipe:
         """This fits the layers in earnest, as each pass is settled on the graph that those before it leave."""
-        genes, context, recipe = self.genes(genome), self._building.context, Recipe()
-        for step in (*STRUCTURAL, training, Fuse(), self._int8):
+        genes, context, recipe = self.genes(genome), self._building.context, self.base
+        *others, experts = STRUCTURAL  # too few tokens reach each expert to train it
+        for step in (*others, training, experts, Fuse(), self._int8):
             if step and step in (*STRUCTURAL, self._int8):
                 graph = self._building.graph_after(recipe)
                 step = (

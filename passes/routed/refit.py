@@ -190,12 +190,13 @@ def stream_around(graph: Graph, ffn: Node) -> list[Node]:
 def _targets(graph: Graph, samples: Sequence[Mapping[str, Tensor]], context: Context) -> dict[Node, Tensor]:
     """The original's stream after each layer, so that a layer makes up for earlier passes too.
 
-    A layer that one of those made has no twin there, and then the graph's own streams are taken.
+    A layer that one of those made or trained has no twin there, and then the graph's own streams are taken.
     """
     original, layers = context.original or graph, feed_forwards(graph)
     theirs = {x.origin: x for x in feed_forwards(original)}
     twins = [theirs.get(x.origin) for x in layers]
-    if len(theirs) < len(feed_forwards(original)) or not all(x and x.shape == y.shape for x, y in zip(twins, layers)):
+    are_same = (x and (x.shape, x.args[1:]) == (y.shape, y.args[1:]) for x, y in zip(twins, layers))
+    if len(theirs) < len(feed_forwards(original)) or not all(are_same):
         return _streams(graph, samples, context)
     streams = _streams(original, samples, context)
     return {node: streams[theirs[node.origin]] for node in layers}
