@@ -58,13 +58,14 @@ class Building:
 
     def __post_init__(self) -> None:
         self.attempt_seconds = 0.0  # the least that building and measuring a graph has taken
-        self._roles = roles_in(self.graph, self.signature, self.context)
+        self._roles, self._resumed = roles_in(self.graph, self.signature, self.context), {Recipe()}
 
     def graph_after(self, steps: Recipe) -> Graph:
         return graph_after(self.graph, self.context, steps)
 
     def resume(self, steps: Recipe, graph: Graph) -> None:
-        """Takes a graph that was kept for what these steps give."""
+        """Takes a graph that was kept for what these steps give, so that they are not taken again."""
+        self._resumed.add(steps)
         self.context.once(("graph", steps), lambda: graph)
 
     def job(self, graph: Graph, decoding: Decoding | None = None) -> Job:
@@ -140,8 +141,10 @@ class Building:
 
     def effective(self, recipe: Recipe) -> list[Pass]:
         """Without the passes that stepped back until they changed nothing, which a second build would refuse."""
-        outputs = [self.graph_after(recipe[:count]).outputs for count in range(len(recipe) + 1)]
-        return [step for step, before, after in zip(recipe, outputs, outputs[1:]) if before != after]
+        start = max(count for count in range(len(recipe) + 1) if recipe[:count] in self._resumed)
+        outputs = [self.graph_after(recipe[:count]).outputs for count in range(start, len(recipe) + 1)]
+        later = zip(recipe[start:], outputs, outputs[1:])
+        return [*recipe[:start], *(step for step, before, after in later if before != after)]
 
     def views(self, recipe: Recipe, backend: Backend) -> dict[str, dict[str, Any]]:
         own = routed_view(self.graph, {}, self.context) if self.graph.find("experts") else None

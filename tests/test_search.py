@@ -145,6 +145,19 @@ def test_training_makes_up_for_blocks_that_are_left_out():
     assert torch.equal(*(x.graph.find("embedding")[0].args[0].tensor for x in (cut, trained)))
 
 
+def test_a_model_that_is_thinned_twice_is_trained_once_for_each(monkeypatch, steady_clock):
+    model, trainings = hf.BertModel(hf.BertConfig(**WIDE | {"num_hidden_layers": 6})).eval(), []
+    monkeypatch.setattr(Distil, "train", lambda self, student, *rest: trainings.append(student) or student)
+    monkeypatch.setattr("graphopt.searching.schedule.Schedule.warm_start", lambda self: self._optimized())
+    monkeypatch.setattr("graphopt.searching.schedule.Schedule.run", lambda *args: None)
+    monkeypatch.setattr("graphopt.searching.schedule.with_fewer_heads", lambda *args: [])
+    monkeypatch.setattr("graphopt.searching.finalists.Finalists._speedup", lambda self, model: len(self.points) + 0.5)
+    fast = graphopt.search(model, SAMPLES, 0.5)
+    assert [len(graph.find("ffn")) for graph in trainings] == [3, 2, 1] and len(fast.graph.find("attention")) == 1
+    rebuilt = graphopt.optimize(model, SAMPLES, fast.report.recipe, max_drop=None)
+    assert rebuilt.report.bytes == pytest.approx(fast.report.bytes, rel=0.05)
+
+
 def test_seeds_cut_the_heads_that_cost_least_first():
     sites = {("heads", "dear"): range(4), ("heads", "cheap"): range(4), ("experts", "any"): range(2)}
 
