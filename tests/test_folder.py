@@ -158,7 +158,8 @@ def test_a_folder_runs_on_every_older_instruction_set(classifier, saved, batch, 
     not shutil.which("qemu-x86_64") or "avx2" not in processor.family(), reason="needs qemu-user on x86"
 )
 @pytest.mark.parametrize(("cpu", "name"), [("Haswell", "avx2"), ("Nehalem", "x86-64")])
-def test_a_folder_runs_on_an_emulated_older_processor(saved, cpu, name):
+def test_a_folder_runs_on_an_emulated_older_processor(saved, cpu, name, monkeypatch):
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)  # it would hold NumPy to the host's instructions
     code = f"import sys, numpy, graphopt; print(graphopt.load(sys.argv[1]).instruction_set, *{CALL}[0])"
     command = ["qemu-x86_64", "-cpu", cpu, sys.executable, "-P", "-c", code, saved]
     found, *logits = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
