@@ -20,14 +20,13 @@ from graphopt.searching.journal import Journal
 from graphopt.searching.seeds import with_fewer_heads
 from graphopt.searching.sketches import STAGE_TOKENS, Task
 from graphopt.searching.space import Space
-from graphopt.searching.thinning import Thinned, blocks, leaving, thinnest
+from graphopt.searching.thinning import NEAR_MISS, Thinned, blocks, leaving, thinnest
 
 SketchAll = Callable[[list[Task], float], Iterable[Any]]  # within so many seconds
 
 # Shares of the time limit.
 _WARM_START, _FIRST_EVOLUTION, _LATER_EVOLUTION, _ONE_FIT, _TRAINING = 0.4, 0.08, 0.02, 0.12, 0.09
-_NEAR_MISS = 1.5  # times the allowed drop: training may bring such a finalist within it
-_GENTLE_RATE = 0.002  # for one that is already close
+_GENTLE_RATE = 0.002  # of training, for a finalist that is already close
 
 
 class Schedule:
@@ -195,7 +194,7 @@ class Schedule:
             point = built(None)
             self._finalist_seconds = self._journal.clock - start
             gentle = Distil(self._training.seconds / 2, rate=_GENTLE_RATE, weights="layers")
-            is_near = point and 1 < self.finalists.overdraft(point) <= _NEAR_MISS
+            is_near = point and 1 < self.finalists.overdraft(point) <= NEAR_MISS
             can_train = self.space.base or self.space.structure(member.genome).keys() - {"experts"}
             has_time = self._left > self._finalist_seconds + gentle.seconds
             if point and is_near and can_train and has_time and self._training_helps:

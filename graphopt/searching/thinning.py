@@ -10,7 +10,7 @@ from graphopt.passes.replace import parts_for
 from graphopt.passes.sublayers import sublayers
 
 _TRIES = 3
-_NEAR, _HOPELESS = 1.5, 5  # times the allowed drop
+NEAR_MISS, _HOPELESS = 1.5, 5  # times the allowed drop; training may bring the first within it
 
 
 class Thinned(NamedTuple):
@@ -20,7 +20,7 @@ class Thinned(NamedTuple):
 
 
 def blocks(graph: Graph) -> list[list[str]]:
-    """Each feed-forward layer, with the attention before it. None if any is not added to a stream."""
+    """Each feed-forward layer, with the attention before it. Empty if any is not added to a stream."""
     found: list[list[str]] = [[]]
     for name, layer in sublayers(graph).items():
         if "identity" not in parts_for(layer, graph):
@@ -31,7 +31,7 @@ def blocks(graph: Graph) -> list[list[str]]:
 
 
 def leaving(count: int, graph: Graph) -> Replace:
-    """So many blocks, evenly spaced from the first to the last."""
+    """So many blocks, evenly spaced from the first to the last. At a tie the earlier stays, and alone the last."""
     every = blocks(graph)
     kept = {len(every) - 1 - round(n * (len(every) - 1) / max(count - 1, 1) + 0.01) for n in range(count)}
     return Replace(tuple(name for number, names in enumerate(every) if number not in kept for name in names))
@@ -50,7 +50,7 @@ def thinnest(graph: Graph, attempt: Callable[[Thinned, int], Thinned | None]) ->
         tried = attempt(near or best, count)
         if not tried or tried.overdraft > _HOPELESS:
             break
-        near = tried if 1 < tried.overdraft <= _NEAR and not near else None
+        near = tried if 1 < tried.overdraft <= NEAR_MISS and not near else None
         if tried.overdraft <= 1:
             best, count = tried, count * 2 // 3 if count <= depth // 2 else 0
         elif not near:
