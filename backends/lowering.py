@@ -10,7 +10,18 @@ from torch import Tensor
 from graphopt.backends.fusion import base, columns_of, direct_reads, inlined, is_literal, stored_nodes
 from graphopt.backends.pairing import pair_sums
 from graphopt.backends.primitives import ROW_TABLES, is_integer, outliers_of, row_tables, to_primitives
-from graphopt.backends.steps import Attention, CachedAttention, Layout, Matmul, Matrix, Read, Routes, Rows, Step
+from graphopt.backends.steps import (
+    Attention,
+    CachedAttention,
+    Layout,
+    Matmul,
+    Matrix,
+    Read,
+    RelativeAttention,
+    Routes,
+    Rows,
+    Step,
+)
 from graphopt.ir import Graph, Node, Size, build, evaluate
 from graphopt.ir.ops import ELEMENTWISE, REDUCTIONS
 from graphopt.ir.sizes import floordiv, is_static, product
@@ -54,9 +65,11 @@ def _columns(weight: Node, bias: Node | None, outlier_weights: Node | None = Non
 
 
 class Lowering:
+    fuses_relative = True  # whether the target has a kernel for `RelativeAttention`
+
     def __init__(self, graph: Graph, derived: Derived | None = None) -> None:
         """Graphs that are given one `derived` share the constants that are worked out from their weights."""
-        primitives, self.originals = to_primitives(graph)
+        primitives, self.originals = to_primitives(graph, self.fuses_relative)
         self.graph = _with_own_outputs(primitives)
         self.stored = stored_nodes(self.graph)
         layouts = self.graph.find("token_spans")
@@ -154,16 +167,19 @@ class Lowering:
         return self.derived[key]
 
     def _attention(self, node: Node) -> Step:
-        (query, key, value, *tables, bias), preference = node.args[:8], node.args[8:]
+        (query, key, value, *tables, bias), extras = node.args[:8], node.args[8:]
+        preference = extras if "pattern" in node.attrs else ()
+        kind = RelativeAttention if extras and not preference else Attention
         matrices, reads = zip(*map(self._matrix, (query, key, value)))
         depths = query.shape[-1] // node.attrs["heads"], node.shape[-1] // node.attrs["heads"]
-        kernel = Attention(*matrices, self.dtypes[node], *depths, bias is not None, **node.attrs)  # type: ignore[call-arg]
+        kernel = kind(*matrices, self.dtypes[node], *depths, bias is not None, **node.attrs)  # type: ignore[call-arg]
         (batch, queries), (_, keys) = (spans.args[0].shape for spans in tables[::2])
         queries = 1 if tables[0].attrs["count"] == batch else queries
         shape = build.to_rank(bias.shape, 4) if bias else ()
         strides = [0 if size == 1 else product(shape[axis + 1 :]) for axis, size in enumerate(shape)]
         strides += [0 if x.shape[0] == 1 else product(x.shape[1:]) for x in preference]
-        others = [Read(base(x)) for x in (*tables, bias, *preference) if x]
+        strides += [keys] if kind is RelativeAttention else []
+        others = [Read(base(x)) for x in (*tables, bias, *extras) if x]
         work = (queries + 8) * (keys + 16) * 2 * node.shape[-1]
         return Step(kernel, [*reads, *others], [node], batch, work, [queries, *strides])
 

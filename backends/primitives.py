@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from graphopt.ir import Graph, Node, Size, build
+from graphopt.ir import Graph, Node, Size, build, relative
 from graphopt.ir.build import cast, elementwise, reshape
 from graphopt.ir.ops import PADDING, QUERY_ONLY, REAL
 from graphopt.ir.sizes import product
@@ -13,9 +13,10 @@ NUMBERINGS = ("token_spans", "expert_starts")  # the step that writes one also w
 ROW_TABLES = ("token_places", "token_slots")
 
 
-def to_primitives(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
+def to_primitives(graph: Graph, fuses_relative: bool) -> tuple[Graph, dict[Node, Node]]:
     """The new graph, and for its nodes that stand for one of the old, that one."""
     originals: dict[Node, Node] = {}
+    relative_scores: dict[Node, Node] = {}  # by what spells them out
     offered = (node for node in graph.nodes if node.op != "input")
 
     @functools.cache
@@ -45,7 +46,13 @@ def to_primitives(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
                 query, key, value, bias, *layouts = node.args[:6]
                 found = [tables(layout or everywhere(*x.shape[:2])) for layout, x in zip(layouts, (query, key))]
                 bias = bias.args[0] if bias and bias.op == "expand" else bias
-                return node.but(args=(query, key, value, *found[0][:2], *found[1][:2], bias, *node.args[6:]))
+                first = query, key, value, *found[0][:2], *found[1][:2]
+                if fuses_relative and (scores := relative_scores.get(bias)) and relative.is_own_bias(node, scores):
+                    return node.but(args=(*first, None, *scores.args[2:]))
+                return node.but(args=(*first, bias, *node.args[6:]))
+            case "relative_scores":
+                relative_scores[opened := relative.opened(node, _as_sum)] = node
+                return opened
             case "loads":
                 return routes(node.args[0], node.attrs["experts"])[0]
             case "dispatch":

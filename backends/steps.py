@@ -84,6 +84,11 @@ class Attention(Kernel):
 
 
 @dataclass(frozen=True)
+class RelativeAttention(Attention):
+    """In place of a bias it reads the two tables of `relative_scores`. Its last size is the length of a padded row."""
+
+
+@dataclass(frozen=True)
 class CachedAttention(Kernel):
     """Reads query, the cache's keys and values, [the rows' own], entries, counts and [bias]. Its size is their width.
 

@@ -87,7 +87,8 @@ def _scores(node: object) -> _Scores | None:
     if not isinstance(node, Node):
         return None
     if node.op == "matmul":
-        return _Scores(node, 1.0, None)
+        (query, first), (key, second) = map(_unscaled, node.args)
+        return _Scores(node.but(args=(query, key)), first * second, None)
     if node.op == "reshape" and node.args[0].shape[-2:] == node.shape[-2:] and (inner := _scores(node.args[0])):
         return inner._replace(bias=inner.bias and regroup(inner.bias, node.args[0].shape, node.shape))
     if node.op not in ("mul", "div", "add", "where", "maximum"):
@@ -99,6 +100,12 @@ def _scores(node: object) -> _Scores | None:
         if inner := _scores(x):
             return _extended(inner, node, side, other)
     return None
+
+
+def _unscaled(x: Node) -> tuple[Node, float]:
+    if x.op not in ("mul", "div") or not _can_follow(x.op, x.args[1]) or x.args[0].shape != x.shape:
+        return x, 1.0
+    return x.args[0], (number(x.args[1]) or 1) ** (1 if x.op == "mul" else -1)
 
 
 def _can_follow(op: str, other: object) -> bool:

@@ -105,8 +105,8 @@ class MaskReader:
         return self._masks[bias, batch, queries, keys] if bias else Mask()
 
     def _read(self, bias: Node, batch: Size, queries: Size, keys: Size) -> Mask:
-        reals, bands, rest = [], [], []
-        for term in _terms(bias):
+        reals, bands, rest, terms = [], [], [], list(_terms(bias))
+        for term in terms:
             remains = True
             if not _reads_input(term.node):
                 band, remains = self._band(term.additive(), queries, keys)
@@ -114,12 +114,22 @@ class MaskReader:
             elif to_rank(term.node.shape, 4) == (batch, 1, 1, keys):
                 real, remains = self._padding(term)
                 reals += [reshape(real, (batch, keys))] if real else []
+            elif queries == keys and to_rank(term.node.shape, 4) == (batch, 1, keys, 1):
+                remains = not any(self._is_twin(term, other) for other in terms)
             rest += [term.additive()] if remains else []
 
         def combined(op: str, parts: list[Node]) -> Node | None:
-            return self._share(reduce(lambda x, y: elementwise(op, x, y), parts)) if parts else None
+            return reduce(lambda x, y: elementwise(op, x, y), parts) if parts else None
 
-        return Mask(combined("logical_and", reals), _tightest(bands), combined("add", rest))
+        real = combined("logical_and", reals)
+        return Mask(real and self._share(real), _tightest(bands), combined("add", rest))
+
+    def _is_twin(self, query_term: _Term, key_term: _Term) -> bool:
+        """Whether it masks just the queries that are padding as keys, which packing shows to be unread."""
+        batch, _, length, _ = to_rank(query_term.node.shape, 4)
+        if key_term.allows is None or key_term.allows != query_term.allows or not self._padding(key_term)[0]:
+            return False
+        return self._share(reshape(query_term.node, (batch, 1, 1, length))) is self._share(key_term.node)
 
     def _padding(self, term: _Term) -> tuple[Node | None, bool]:
         """The keys that a term lets through, and whether it also weighs them."""

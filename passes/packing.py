@@ -77,6 +77,11 @@ class _Stream:
             result = node.but(args=(*grids, node.args[3] and self._leave(node.args[3], node), None, None))
             self.packed[node] = Tokens(build.pack(result, self.layout), (node.shape[1] * node.shape[2], node.shape[2]))
             return
+        if node.op == "relative_scores" and all(parts := [*map(self._rows, node.args[:2])]):
+            # Only attention reads them, and never at the padding.
+            grids = [build.unpack(x, self.layout, 0.0) for x in parts if x]
+            self.dense[node] = node.but(args=(*grids, *(self._leave(x, node) for x in node.args[2:])))
+            return
         if node.op == "attention" and (attention := self._attention(node)):
             if attention.args[4] is not self.layout:
                 self.dense[node] = attention

@@ -23,12 +23,13 @@ from graphopt.passes.merge import MergeProjections
 from graphopt.passes.packing import Packing
 from graphopt.passes.permutes import SinkPermutes
 from graphopt.passes.prune import Prune
+from graphopt.passes.relative import RelativeScores
 from graphopt.passes.replace import Replace
 from graphopt.passes.rotary import Rotary
 from graphopt.passes.selection import RowSelection
 from graphopt.passes.simplify import Simplify
 
-_RECOGNISE = Simplify(), Idioms(), Absorb(), Rotary(), Attention(), Simplify(), Masks()
+_RECOGNISE = Simplify(), Idioms(), Absorb(), Rotary(), Attention(), Simplify(), RelativeScores(), Masks()
 _SKIP_WORK = Packing(), Simplify(), RowSelection(), SinkPermutes(), Simplify()
 _EXACT = (*_RECOGNISE, *_SKIP_WORK, Absorb(), FeedForward(), MergeProjections(), Simplify())
 LOSSY: dict[str, type[Pass]] = {

@@ -10,6 +10,14 @@ VOCABULARY = 97
 TINY = {"vocab_size": VOCABULARY, "hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 WIDE = {**TINY, "intermediate_size": 80}
 SPECIAL = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+DISENTANGLED = {
+    "relative_attention": True,
+    "pos_att_type": ["p2c", "c2p"],
+    "position_buckets": 22,
+    "max_position_embeddings": 900,
+    "position_biased_input": False,
+    "share_att_key": True,
+}
 
 
 def tokens(lengths, side="right", seed=0, width=None):
@@ -89,6 +97,7 @@ MODELS = {
     "roberta": (lambda: hf.RobertaForMaskedLM(hf.RobertaConfig(**WIDE, max_position_embeddings=162)), tokens),
     "albert": (lambda: hf.AlbertModel(hf.AlbertConfig(**WIDE, embedding_size=20)), tokens),
     "mpnet": (lambda: hf.MPNetModel(hf.MPNetConfig(**WIDE)), tokens),
+    "deberta": (lambda: hf.DebertaV2Model(hf.DebertaV2Config(**WIDE, **DISENTANGLED)), tokens),
     "modernbert": (
         lambda: hf.ModernBertModel(
             hf.ModernBertConfig(**WIDE, **SPECIAL, local_attention=40, cls_token_id=1, sep_token_id=2)

@@ -222,6 +222,21 @@ def test_convolutions_pools_and_norms():
     assert operators.count("Conv") == 4 and {"MaxPool", "AveragePool"} <= set(operators)
 
 
+def test_wide_groups_of_a_convolution_become_linears():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv1d(6, 14, 3, 2), nn.GroupNorm(14, 14), nn.GELU(), nn.Conv1d(14, 34, 4, 1, 2, groups=2))
+    nn.init.normal_(model[1].weight), nn.init.normal_(model[1].bias)
+    check(model, noise(2, 6, 41), noise(3, 6, 41), noise(1, 6, 41))
+    assert [x.shape[-1] for x in graphopt.trace(model, [noise(2, 6, 41)]).find("linear")] == [14, 17, 17]
+
+
+@pytest.mark.parametrize(("order", "permutes"), [((0, 3, 1, 2), 0), ((0, 3, 2, 1), 2)])
+def test_pixels_become_tokens_without_moving_if_they_keep_their_order(order, permutes):
+    model = Function(lambda x: x.permute(order).flatten(2).mT + 1)
+    check(model, noise(2, 5, 6, 7), noise(3, 5, 6, 7), noise(1, 5, 6, 7))
+    assert len(graphopt.trace(model, [noise(2, 5, 6, 7)]).find("permute")) == permutes
+
+
 def test_a_branch_on_data_points_at_the_users_line():
     with pytest.raises(graphopt.CaptureError, match=r"test_long_tail\.py:\d+"):
         graphopt.optimize(Function(lambda x: x if x.sum() > 0 else -x), [noise(3, 5)])

@@ -2,8 +2,11 @@
 
 import pytest
 import torch
+import transformers as hf
 from helpers import answer, assert_matches, real_part, tensors_of
-from models import MODELS, tokens
+from models import DISENTANGLED, MODELS, WIDE, tokens
+
+import graphopt
 
 TRANSFORMERS = [name for name in MODELS if name != "resnet"]
 ON_TOKENS = [name for name, (_, inputs) in MODELS.items() if inputs is tokens]
@@ -16,7 +19,7 @@ def test_exact_path_matches_float32_at_other_sizes_and_with_either_padding(compi
         assert_matches(fast, model, inputs(lengths, side, seed=9))
 
 
-@pytest.mark.parametrize("name", ["bert", "modernbert", "llama", "mpnet", "torch-encoder"])
+@pytest.mark.parametrize("name", ["bert", "modernbert", "llama", "mpnet", "deberta", "torch-encoder"])
 def test_masks_with_holes(compiled, name):
     model, inputs, fast = compiled(name)
     batch = inputs([83, 83, 83])
@@ -24,7 +27,7 @@ def test_masks_with_holes(compiled, name):
     assert_matches(fast, model, batch)
 
 
-@pytest.mark.parametrize("name", ["modernbert", "llama", "t5", "torch-encoder"])
+@pytest.mark.parametrize("name", ["modernbert", "llama", "t5", "deberta", "torch-encoder"])
 def test_lengths_far_past_the_samples(compiled, name):
     model, inputs, fast = compiled(name)
     assert_matches(fast, model, inputs([811, 257, 390]))
@@ -56,6 +59,15 @@ def test_a_row_does_not_depend_on_its_batch_mates_or_padding(compiled, name, exa
     alone = {key: value[:1, :37] for key, value in batch.items()}
     for together, single in zip(tensors_of(fast(**batch)), tensors_of(fast(**alone))):
         assert torch.equal(together[:1, :37] if together.shape[1] == 80 else together[:1], single)
+
+
+def test_relative_positions_reach_a_classifiers_first_token():
+    torch.manual_seed(0)
+    config = hf.DebertaV2Config(**WIDE, **DISENTANGLED, pooler_hidden_size=48, initializer_range=0.2)
+    model = hf.DebertaV2ForSequenceClassification(config).eval()
+    fast = graphopt.optimize(model, [tokens([9, 4, 13])], passes=[])
+    assert len(fast.graph.find("relative_scores")) == 2 and fast.report.notes == []
+    assert_matches(fast, model, tokens([300, 1, 47], seed=9))
 
 
 def test_padding_is_zero_in_hidden_states_and_never_wins_among_positions(compiled):

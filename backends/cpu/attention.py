@@ -33,10 +33,10 @@ from graphopt.backends.script import (
     splat,
     when,
 )
-from graphopt.backends.steps import Attention
+from graphopt.backends.steps import Attention, RelativeAttention
 from graphopt.runtime.weights import PANEL
 
-_QUERIES, _KEYS = 384, 256  # in a piece of work, and in a block
+QUERIES, KEYS = 384, 256  # in a piece of work, and in a block
 _LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -57,6 +57,9 @@ class TokenTables:
         self.row, self.first_query = row, let(cast(self.query_spans[3 * row], "int64") + skipped)
         self.first_key, self.key_count = (let(cast(self.key_spans[3 * row + n], "int64")) for n in (0, 1))
         return let(least(cast(self.query_spans[3 * row + 2], "int64") - skipped, height))
+
+    def _query_position(self, query: Expr) -> Expr:
+        return cast(self.query_places[2 * (self.first_query + query) + 1], "int64")
 
     def _key_position(self, key: Expr) -> Expr:
         return cast(self.key_places[2 * (self.first_key + key) + 1], "int64")
@@ -79,6 +82,7 @@ class TokenTables:
 class AttentionKernel(TokenTables):
     def __init__(self, spec: Attention, run: Call) -> None:
         super().__init__(spec, run)
+        self.tables = [run.pointer(torch.float32) for _ in range(2 * isinstance(spec, RelativeAttention))]
         self.output = run.pointer(spec.dtype)
         self.longest = run.size()
         self.bias_strides = [run.size() for _ in range(4 * spec.has_bias)]
@@ -87,22 +91,22 @@ class AttentionKernel(TokenTables):
         self.dot, self.per_word = (bfloat16_dot, 2) if self.is_half else (float_dot, 1)
         self.words = divide_up(spec.depth, self.per_word)
         self.query_stride, self.value_panels = divide_up(self.words, PANEL) * PANEL, divide_up(spec.value_depth, PANEL)
-        self.score_stride, self.sum_stride = _KEYS + PANEL, self.value_panels * PANEL
-        self.queries = run.scratch(torch.float32, _QUERIES * self.query_stride)
-        self.keys = run.scratch(torch.float32, _KEYS * self.query_stride)
-        self.values = run.scratch(torch.float32, (_KEYS // self.per_word + 1) * self.sum_stride)
+        self.score_stride, self.sum_stride = KEYS + PANEL, self.value_panels * PANEL
+        self.queries = run.scratch(torch.float32, QUERIES * self.query_stride)
+        self.keys = run.scratch(torch.float32, KEYS * self.query_stride)
+        self.values = run.scratch(torch.float32, (KEYS // self.per_word + 1) * self.sum_stride)
         self.scores, self.weights = (run.scratch(torch.float32, self.tile.rows * self.score_stride) for _ in range(2))
-        self.sums = run.scratch(torch.float32, _QUERIES * self.sum_stride)
-        self.tops, self.totals = run.scratch(torch.float32, _QUERIES), run.scratch(torch.float32, _QUERIES * PANEL)
-        self.firsts, self.ends = (run.scratch(torch.int64, _QUERIES) for _ in range(2))
+        self.sums = run.scratch(torch.float32, QUERIES * self.sum_stride)
+        self.tops, self.totals = run.scratch(torch.float32, QUERIES), run.scratch(torch.float32, QUERIES * PANEL)
+        self.firsts, self.ends = (run.scratch(torch.int64, QUERIES) for _ in range(2))
 
     def emit(self) -> None:
         spec, run = self.spec, self.run
-        chunks = let(divide_up(self.longest, _QUERIES))
+        chunks = let(divide_up(self.longest, QUERIES))
         for unit in loop(*share(0, run.stop * chunks * spec.heads, run.part, run.parts)):
             self.head, piece = let(unit % spec.heads), let(divide(unit, spec.heads))
             row = let(divide(piece, chunks))
-            count = self._open_row(row, let((piece - row * chunks) * _QUERIES), _QUERIES)
+            count = self._open_row(row, let((piece - row * chunks) * QUERIES), QUERIES)
             with when(count > 0):
                 self._attend(count)
 
@@ -111,8 +115,8 @@ class AttentionKernel(TokenTables):
         for query in loop(tiles * rows):
             self._start(query, let(self.first_query + least(query, count - 1)))
         first, end = self._keys_seen(0, count)
-        for block in loop(divide(first, _KEYS), divide_up(end, _KEYS)):
-            self.base = let(block * _KEYS)
+        for block in loop(divide(first, KEYS), divide_up(end, KEYS)):
+            self.base = let(block * KEYS)
             self._pack(*self._in_block(first, end))
             for tile in loop(tiles):
                 start, stop = let(tile * rows), let(least(tile * rows + rows, count))
@@ -133,8 +137,7 @@ class AttentionKernel(TokenTables):
             following = (rows + (token * matrix.stride + (self.head + 1) * spec.depth)).address  # the next head's
             for line in range(0, spec.depth * matrix.dtype.itemsize, 64):
                 prefetch(following + line)
-        for word in range(0, self.words, PANEL):
-            self.queries[query * self.query_stride + word] = self._words(source, word)
+        self._copy_words(source, self.queries + query * self.query_stride)
         for panel in range(self.value_panels):
             self.sums[query * self.sum_stride + panel * PANEL] = real(0.0, PANEL)
         self.tops[query], self.totals[query * PANEL] = real(_LOWEST), real(0.0, PANEL)
@@ -150,7 +153,7 @@ class AttentionKernel(TokenTables):
         return let(first.value), let(end.value)
 
     def _in_block(self, first: Expr, end: Expr) -> tuple[Expr, Expr]:
-        return let(most(first - self.base, 0) if self.is_banded else 0), let(least(end - self.base, _KEYS))
+        return let(most(first - self.base, 0) if self.is_banded else 0), let(least(end - self.base, KEYS))
 
     def _words(self, head: Pointer, word: int) -> Expr:
         """Sixteen words of a query or key, with zeros past its end."""
@@ -159,6 +162,17 @@ class AttentionKernel(TokenTables):
         if not self.is_half:
             return widen(load(head, start, count), whole, real(0.0))
         return bits(self._halves(head, start, count, whole), "float32")
+
+    def _copy_words(self, head: Pointer, words: Pointer) -> None:
+        for word in range(0, self.words, PANEL):
+            words[word] = self._words(head, word)
+
+    def _to_panels(self, first: Pointer, stride: int, low: Expr, high: Expr, panels: Pointer) -> None:
+        for panel in loop(divide(low, PANEL), divide_up(high, PANEL)):
+            rows = [first + least(panel * PANEL + n, high - 1) * stride for n in range(PANEL)]
+            for word, count in runs(self.words, PANEL):
+                for n, column in enumerate(transpose([self._words(row, word) for row in rows])[:count]):
+                    panels[(panel * self.words + word + n) * PANEL] = column
 
     def _halves(self, source: Pointer, start: Expr, count: int, whole: int) -> Expr:
         x = source.load(start, count)
@@ -170,11 +184,7 @@ class AttentionKernel(TokenTables):
         head = let(divide(self.head, spec.heads // spec.key_heads))
         keys = self.key + ((self.first_key + self.base) * spec.key.stride + head * spec.depth)
         values = self.value + ((self.first_key + self.base) * spec.value.stride + head * spec.value_depth)
-        for panel in loop(divide(low, PANEL), divide_up(high, PANEL)):
-            rows = [keys + least(panel * PANEL + n, high - 1) * spec.key.stride for n in range(PANEL)]
-            for word, count in runs(self.words, PANEL):
-                for n, column in enumerate(transpose([self._words(row, word) for row in rows])[:count]):
-                    self.keys[(panel * self.words + word + n) * PANEL] = column
+        self._to_panels(keys, spec.key.stride, low, high, self.keys)
         for step in loop(divide(low, PANEL) * (PANEL // self.per_word), divide_up(high, self.per_word)):
             rows = [
                 values + least(step * self.per_word + n, high - 1) * spec.value.stride for n in range(self.per_word)
@@ -188,7 +198,7 @@ class AttentionKernel(TokenTables):
                 self._value_panel(start // PANEL)[step * PANEL] = words
 
     def _value_panel(self, panel: Expr) -> Pointer:
-        return self.values + panel * ((_KEYS // self.per_word + 1) * PANEL)
+        return self.values + panel * ((KEYS // self.per_word + 1) * PANEL)
 
     def _tile(self, start: Expr, stop: Expr, first_panel: Expr, high: Expr) -> None:
         isa, rows, wide = self.run.isa, range(self.tile.rows), self.tile.panels
@@ -250,7 +260,7 @@ class AttentionKernel(TokenTables):
                 self.sums[at] = self.sums.load(at, PANEL) * decay
 
     def _add_bias(self, bias: Pointer, query: Expr, scores: Pointer, low: Expr, high: Expr) -> None:
-        position = cast(self.query_places[2 * (self.first_query + query) + 1], "int64")
+        position = self._query_position(query)
         row = bias + sum(stride * at for stride, at in zip(self.bias_strides, (self.row, self.head, position)))
         first, stride = let(self._key_position(0)), self.bias_strides[3]
         in_order = let(equal(stride, 1) & equal(self._key_position(self.key_count - 1) - first, self.key_count - 1))

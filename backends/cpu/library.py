@@ -17,6 +17,7 @@ from graphopt.backends.cpu.attention import AttentionKernel
 from graphopt.backends.cpu.attention_blocks import BlockAttentionKernel
 from graphopt.backends.cpu.attention_cache import CachedAttentionKernel
 from graphopt.backends.cpu.attention_keys import BlockAttention, KeyBlocks, KeyBlocksKernel
+from graphopt.backends.cpu.attention_relative import RelativeAttentionKernel
 from graphopt.backends.cpu.call import Call, kernel
 from graphopt.backends.cpu.driver import driver_functions
 from graphopt.backends.cpu.isa import Isa, Tile
@@ -25,7 +26,7 @@ from graphopt.backends.cpu.matmul import MatmulKernel, products_used
 from graphopt.backends.cpu.matmul_sparse import SparseMatmulKernel
 from graphopt.backends.cpu.rows import RowsKernel
 from graphopt.backends.script import Function
-from graphopt.backends.steps import Attention, CachedAttention, Kernel, Matmul, Routes, Rows
+from graphopt.backends.steps import Attention, CachedAttention, Kernel, Matmul, RelativeAttention, Routes, Rows
 from graphopt.errors import BuildError
 
 
@@ -59,6 +60,8 @@ def kernel_functions(isa: Isa, spec: Kernel, tile: Tile) -> list[Function]:
                 KeyBlocksKernel(spec, run).emit()
             case BlockAttention():
                 BlockAttentionKernel(spec, run).emit()
+            case RelativeAttention():
+                RelativeAttentionKernel(spec, run).emit()
             case Attention():
                 AttentionKernel(spec, run).emit()
             case CachedAttention():

@@ -24,6 +24,8 @@ _NARROWEST = 16  # fewer outputs than this, as in a classifier's head, cost no t
 
 
 class CudaLowering(Lowering):
+    fuses_relative = False
+
     def __init__(self, graph: Graph, fitting: Container[Node] | None, derived: Derived | None = None) -> None:
         """`fitting` has the nodes that fit float16. With None, everything stays float32."""
         self.fitting, self._routers = fitting, routing.routers(graph)

@@ -13,7 +13,7 @@ from graphopt.backends.onnx.convolutions import convolutional
 from graphopt.backends.onnx.int8 import smoothing_of, unrounded_input
 from graphopt.backends.primitives import is_integer, outliers_of, with_epilogue
 from graphopt.backends.ranges import fitting_float16
-from graphopt.ir import Graph, Node, build, caching, evaluate, routing
+from graphopt.ir import Graph, Node, build, caching, evaluate, relative, routing
 from graphopt.ir.build import constant, elementwise, loads_of
 from graphopt.ir.ops import ACTIVATIONS, VIEWS
 
@@ -32,6 +32,8 @@ def opened(graph: Graph) -> Graph:
     def rule(node: Node) -> Node | None:
         if node.op == "cached_attention":
             return caching.opened(node)
+        if node.op == "relative_scores":
+            return relative.opened(node)
         if node.op != "linear" or not (node.attrs or node.args[3]):
             return None
         return with_epilogue(node, build.linear(node.args[0], node.args[1], node.args[2], loads=loads_of(node)))

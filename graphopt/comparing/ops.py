@@ -12,6 +12,7 @@ from graphopt.runtime.native import NativeRunner
 from graphopt.runtime.timed import Stopwatch
 
 _KINDS = {"rows": "norms and elementwise", "layout": "token layout", "routes": "routing"}
+_KINDS |= {f"{kind}attention": f"{kind} attention" for kind in ("block", "cached", "relative")}
 
 
 def time_ops(model: Model, calls: Sequence[Call], seconds: float) -> list[Op]:

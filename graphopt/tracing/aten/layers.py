@@ -16,6 +16,8 @@ from graphopt.tracing.aten.movement import along
 from graphopt.tracing.aten.reductions import reduce_over
 from graphopt.tracing.aten.rules import Result, rule
 
+_WIDE_GROUP = 16  # a convolution's group with so many outputs fills a matmul's panel, and becomes a linear
+
 
 def _norm(x: Node, axes: Shape, weight: Node | None, bias: Node | None, eps: float, centred: bool) -> Node:
     rows = reshape(x, (*x.shape[: x.rank - len(axes)], product(axes)))
@@ -44,8 +46,21 @@ def _rms_norm(out: Result, x: Node, axes: Shape, weight: Node | None, eps: float
 
 @rule("group_norm")
 def _group_norm(out: Result, x: Node, groups: int, weight: Node | None, bias: Node | None, eps: float, _: bool) -> Node:
-    rows = reshape(x, (x.shape[0], groups, x.shape[1] // groups * product(x.shape[2:])))
-    return _per_channel(reshape(_norm(rows, rows.shape[2:], None, None, eps, centred=True), x.shape), weight, bias)
+    """Channels stay last, as a convolution leaves them. A group's statistics become its channels' scale and shift."""
+    x = _channels_last(x)
+
+    def group_mean(y: Node) -> Node:
+        y = reduce_over("mean", y, range(1, x.rank - 1)) if x.rank > 2 else y
+        grouped = reshape(y, (x.shape[0], groups, x.shape[-1] // groups))
+        return reshape(expand(build.reduce("mean", grouped, -1), grouped.shape), y.shape)
+
+    mean = group_mean(x)
+    scale = elementwise(
+        "rsqrt", elementwise("add", group_mean(elementwise("pow", elementwise("sub", x, mean), 2)), eps)
+    )
+    scale = elementwise("mul", scale, weight) if weight else scale
+    shift = elementwise("sub", bias or 0.0, elementwise("mul", mean, scale))
+    return _channels_first(elementwise("add", elementwise("mul", x, scale), shift), out)
 
 
 @rule("_native_batch_norm_legit_no_training")
@@ -117,6 +132,11 @@ def _channels_last(x: Node) -> Node:
     return permute(x, (0, *range(2, x.rank), 1))
 
 
+def _with_channels(x: Node, start: int, count: int) -> Node:
+    """They are taken where channels are last, so that the permutations on each side can cancel."""
+    return permute(build.narrow(_channels_last(x), -1, start, count), (0, x.rank - 1, *range(1, x.rank - 1)))
+
+
 def _channels_first(x: Node, out: Result) -> Node:
     rank = len(out.shape)
     return permute(reshape(x, (out.shape[0], *out.shape[2:], out.shape[1])), (0, rank - 1, *range(1, rank - 1)))
@@ -127,14 +147,22 @@ def _convolution(out: Result, x: Node, weight: Node, bias: Node | None, *options
     stride, padding, dilation, transposed, _, groups = options
     if transposed:
         raise NotImplementedError("when transposed")
-    patches = _windows(x, out.shape[2:], weight.shape[2:], stride, dilation, padding)
-    lead, taps, (width, depth) = patches.shape[: x.rank - 1], product(weight.shape[2:]), weight.shape[:2]
-    weight = reshape(_channels_last(weight), (width, taps * depth))
-    if groups == 1:
-        y = build.matmul(reshape(patches, (*lead, taps * depth)), build.swap(weight, 0, 1))
+    lead, taps, (width, depth) = (out.shape[0], *out.shape[2:]), product(weight.shape[2:]), weight.shape[:2]
+    weight, kernel = reshape(_channels_last(weight), (width, taps * depth)), weight.shape[2:]
+
+    def windows(x: Node) -> Node:
+        return _windows(x, out.shape[2:], kernel, stride, dilation, padding)
+
+    def one_group(number: int) -> Node:
+        patches = windows(_with_channels(x, number * depth, depth))
+        own = build.narrow(weight, 0, number * width // groups, width // groups)
+        return build.matmul(reshape(patches, (*lead, taps * depth)), build.swap(own, 0, 1))
+
+    if groups == 1 or min(width // groups, taps * depth) >= _WIDE_GROUP:
+        y = build.cat([*map(one_group, range(groups))], -1)
     else:
         weight = permute(reshape(weight, (groups, width // groups, taps, depth)), (2, 3, 1, 0))
-        patches = build.swap(reshape(patches, (*lead, taps, groups, 1, depth)), -1, -3)
+        patches = build.swap(reshape(windows(x), (*lead, taps, groups, 1, depth)), -1, -3)
         y = reduce_over("sum", elementwise("mul", patches, weight), [-4, -3] if depth > 1 else [-4])
         y = reshape(build.swap(y, -1, -2), (*lead, width))
     return _channels_first(elementwise("add", y, bias) if bias else y, out)
