@@ -80,7 +80,7 @@ def onnxruntime(work: Workload, folder: Path, threads: int, int8: bool) -> Runne
             print(f"ONNX Runtime's transformer optimiser failed, and is skipped: {error!r}", file=sys.stderr)
         if int8:
             options = {"op_types_to_quantize": None, "extra_options": {"DefaultTensorType": 1}}
-            if any(x.ndim > 2 for x in work.samples[0].values()):  # its dynamic convolutions are slower than float ones
+            if any(x.dtype == "float32" for x in work.samples[0].values()):  # its dynamic convolutions are slow
                 options["op_types_to_quantize"] = ["MatMul", "Gemm", "Attention", "Gather"]
             quantize_dynamic(raw, raw, per_channel=True, weight_type=QuantType.QInt8, **options)
         raw.rename(path)
@@ -118,7 +118,10 @@ def openvino(work: Workload, folder: Path, threads: int, int8: bool) -> Runner:
     if not path.exists():
         model = ov.convert_model(work.model, example_input=example(work))
         if int8:
-            rows = [{name: value[:1, :512] for name, value in batch.items()} for batch in work.samples[:128]]
+            rows = [
+                {name: x[:1] if x.dtype == "float32" else x[:1, :512] for name, x in batch.items()}
+                for batch in work.samples[:128]
+            ]
             model = nncf.quantize(
                 model, nncf.Dataset(rows), model_type=nncf.ModelType.TRANSFORMER, subset_size=len(rows)
             )

@@ -1,7 +1,6 @@
 """What int8 costs models that generate, and how fast they decode. Nothing that is scored was fitted to."""
 
 import argparse
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from sacrebleu.significance import PairedTest
 from workloads import LANGUAGES, prompts, read, teacher_forced
 
 import graphopt
+from graphopt.comparing.timing import race
 
 RECIPES = {
     "float32": [],
@@ -93,15 +93,7 @@ def completion(args: argparse.Namespace) -> None:
 
 
 def medians(*calls: Callable[[], Any]) -> list[float]:
-    """Seconds, from five turns each."""
-
-    def seconds(call: Callable[[], Any]) -> float:
-        time.sleep(0.2)  # lets the other's threads stop spinning
-        start = time.perf_counter()
-        call()
-        return time.perf_counter() - start
-
-    return [*map(statistics.median, zip(*([*map(seconds, calls)] for _ in range(5))))]
+    return [timings.percentiles(50)[0] for timings in race([[call] for call in calls], seconds=0)]
 
 
 def bandwidth(size: int, threads: int) -> float:

@@ -3,9 +3,8 @@
 import argparse
 import contextlib
 import os
-import statistics
 import sys
-import time
+from functools import partial
 from pathlib import Path
 
 from contenders import PEERS, Runner, onnx_runner, tensors
@@ -13,6 +12,7 @@ from workloads import Workload
 from zoo import ENCODERS, ZOO
 
 import graphopt
+from graphopt.comparing.timing import race
 
 os.environ["CI"] = "true"  # no telemetry
 HEADINGS = "Model", "ONNX Runtime int8", "OpenVINO int8", "graphopt", "As ONNX", "Times ONNX Runtime", "Times OpenVINO"
@@ -31,22 +31,14 @@ def runners(name: str, work: Workload, args: argparse.Namespace) -> list[Runner 
     return [*found, lambda batch: loaded(**batch), onnx_runner(folder / "graphopt.onnx", args.threads)]
 
 
-def milliseconds(run: Runner, work: Workload) -> float:
-    time.sleep(0.3)  # lets the last contender's threads stop spinning
-    run(work.test.batches[-1])
-    start = time.perf_counter()
-    for batch in work.test.batches:
-        run(batch)
-    return 1e3 * (time.perf_counter() - start) / len(work.test.batches)
-
-
 def row(name: str, args: argparse.Namespace) -> list[str]:
     work = ZOO[name](args.data)
     with contextlib.redirect_stdout(sys.stderr):
         contenders = runners(name, work, args)
     errors = [run and 1 - work.test.score([run(batch).copy() for batch in work.test.batches]) for run in contenders]
-    rounds = [[milliseconds(run, work) if run else 0 for run in contenders] for _ in range(args.rounds)]
-    times = [statistics.median(column) for column in zip(*rounds)]
+    calls = [[partial(run, batch) for batch in work.test.batches] for run in contenders if run]
+    medians = (1e3 * timings.percentiles(50)[0] for timings in race(calls, args.seconds))
+    times = [next(medians) if run else 0 for run in contenders]
     cells = [f"{taken:.1f} ({error:.2%})" if taken else "" for taken, error in zip(times, errors)]
     return [f"`{name}`", *cells, *(f"{taken / times[2]:.2f}x" if taken else "" for taken in times[:2])]
 
@@ -57,7 +49,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path.home() / ".cache/graphopt-data")
     parser.add_argument("--cache", type=Path, default=Path.home() / ".cache/graphopt-peers", help="for the builds")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=3, help="for which each contender is timed")
     args = parser.parse_args()
     print("|", " | ".join(HEADINGS), "|\n" + "|---" * len(HEADINGS) + "|")
     for name in args.models or ZOO:

@@ -1,6 +1,6 @@
 """One model of each kind, a single input a call and no padding. The score is one less the error against float32."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from workloads import Batch, Head, Scored, Workload, read
 
 LENGTH, TARGET_LENGTH, SAMPLES, TESTS = 128, 32, 64, 8
+RATE = 16000  # of sound
 BERT = "google-bert/bert-base-uncased"
 
 
@@ -29,6 +30,11 @@ class Seq2Seq(Wrapper):
 class Speech(Wrapper):
     def forward(self, input_features: Tensor, decoder_input_ids: Tensor) -> Tensor:
         return self.model(input_features, decoder_input_ids=decoder_input_ids, use_cache=False).logits
+
+
+class Waveform(Wrapper):
+    def forward(self, input_values: Tensor) -> Tensor:
+        return self.model(input_values).logits
 
 
 class Image(Wrapper):
@@ -115,14 +121,23 @@ def seq2seq(data: Path, checkpoint: str) -> Workload:
     return _workload(checkpoint, Seq2Seq(model), calls)
 
 
+def _sounds(seconds: int) -> Iterator[np.ndarray]:
+    """Chords that change five times a second, over noise."""
+    random, times = np.random.default_rng(0), np.arange(seconds * RATE) / RATE
+    for _ in range(TESTS + 16):
+        pitches = random.uniform(80, 3000, (4, 5 * seconds)).repeat(RATE // 5, 1)
+        yield 0.05 * np.sin(2 * np.pi * pitches * times).sum(0) + 0.01 * random.standard_normal(len(times))
+
+
+def waveform(data: Path, checkpoint: str) -> Workload:
+    calls = [{"input_values": (sound / sound.std()).astype(np.float32)[None]} for sound in _sounds(4)]
+    return _workload(checkpoint, Waveform(hf.AutoModelForCTC.from_pretrained(checkpoint)), calls)
+
+
 def speech(data: Path, checkpoint: str) -> Workload:
-    """Synthetic sound: chords that change five times a second, over noise."""
-    random, seconds = np.random.default_rng(0), np.arange(30 * 16000) / 16000
     extract, calls = hf.AutoFeatureExtractor.from_pretrained(checkpoint), []
-    for ids in _windows(data, checkpoint, TARGET_LENGTH)[: TESTS + 16]:
-        pitches = random.uniform(80, 3000, (4, 150)).repeat(3200, 1)
-        sound = 0.05 * np.sin(2 * np.pi * pitches * seconds).sum(0) + 0.01 * random.standard_normal(len(seconds))
-        features = extract(sound, sampling_rate=16000, return_tensors="np").input_features
+    for sound, ids in zip(_sounds(30), _windows(data, checkpoint, TARGET_LENGTH)):
+        features = extract(sound, sampling_rate=RATE, return_tensors="np").input_features
         calls.append({"input_features": features.astype(np.float32), "decoder_input_ids": ids})
     return _workload(checkpoint, Speech(hf.AutoModelForSpeechSeq2Seq.from_pretrained(checkpoint)), calls)
 
@@ -147,6 +162,8 @@ ENCODERS = {
     "mpnet": partial(text, checkpoint="sentence-transformers/all-mpnet-base-v2", output="mean"),
     "minilm": partial(text, checkpoint="sentence-transformers/all-MiniLM-L12-v2", output="mean"),
     "modernbert": partial(text, checkpoint="answerdotai/ModernBERT-base"),
+    "deberta": partial(text, checkpoint="mixedbread-ai/mxbai-rerank-xsmall-v1"),
+    "wav2vec2": partial(waveform, checkpoint="facebook/wav2vec2-base-960h"),
     "vit": partial(image, checkpoint="google/vit-base-patch16-224"),
     "torch-encoder": partial(untrained, kind=TorchEncoder),
     "hand-written": partial(untrained, kind=HandWritten),
