@@ -15,6 +15,7 @@ from graphopt.passes.calibration import Activations
 
 _STRENGTHS = (0.25, 0.5, 0.75)
 _FEW, _MANY = 2, 8  # outliers
+_DROWNING = 2  # times the size of the quietest tenth of the rows
 _WORTHWHILE = 0.7  # of the noise may remain, for more outliers to be worth their time
 
 
@@ -37,11 +38,17 @@ class Smoothing:
         return x * self.factor + self.offset
 
 
+def _has_quiet_rows(rows: Tensor) -> bool:
+    """Such as the pauses in speech. A centre that is far larger than they are would drown them in its rounding."""
+    usual = rows.index_fill(1, rows.mean(0).abs().topk(min(_MANY, rows.shape[1] // 32)).indices, 0)
+    return bool(usual.mean(0).norm() > _DROWNING * usual.norm(dim=1).quantile(0.1))
+
+
 class _Fit:
     """The sizes of a layer's channels, from which any smoothing follows."""
 
     def __init__(self, rows: Tensor, gain: Tensor, keeps_zeros: bool) -> None:
-        self.centre = rows.mean(0) * (not keeps_zeros)
+        self.centre = rows.mean(0) * (not keeps_zeros and not _has_quiet_rows(rows))
         squares = (rows - self.centre).double().square()
         self.loudest = (squares.mean(0) * gain).argsort(descending=True)
         # A channel that is quiet in the samples may be loud later, so none is turned up far past the usual one.

@@ -122,6 +122,13 @@ def test_smoothing_cures_outlier_channels():
     assert error(smooth, model, x) < 2e-4 < 0.05 < error(plain, model, x)
 
 
+def test_quiet_rows_are_not_drowned_by_centring():
+    torch.manual_seed(0)
+    model, volume = nn.Linear(256, 64, bias=False), torch.tensor([1, 1, 1, 1e-3]).repeat(10)[:, None]
+    fast = graphopt.optimize(model, [rows(40, 256, seed).abs() * volume for seed in range(9)], [Int8(smoothing=0.5)])
+    assert error(fast, model, rows(99, 256, 50).abs() * 1e-3) < 0.02
+
+
 def test_seven_bits_step_back_to_eight_before_any_layer_is_float():
     torch.manual_seed(0)
     model, samples = (
