@@ -8,7 +8,7 @@ That an index depends on the distance alone is shown by algebra: it is elementwi
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from graphopt.ir import Graph, Interner, Node, Size, build
+from graphopt.ir import Graph, Interner, Node, Shape, Size, build
 from graphopt.ir.build import elementwise, is_op, number, reshape, swap, to_rank
 from graphopt.ir.ops import ELEMENTWISE
 from graphopt.passes.base import Context, Pass
@@ -93,7 +93,7 @@ def _by_distance(index: Node, length: Size) -> Node | None:
     if index.op in ("expand", "reshape"):
         return _by_distance(index.args[0], length) if index.args[0].shape[-2:] == (length, length) else None
     if index.op == "sub" and all(is_op(x.args[0] if is_op(x, "reshape") else x, "arange") for x in index.args):
-        signs = {((length, 1), (1, length)): -1, ((1, length), (length, 1)): 1}
+        signs: dict[Shape, int] = {((length, 1), (1, length)): -1, ((1, length), (length, 1)): 1}
         if not (sign := signs.get(tuple(to_rank(x.shape, index.rank)[-2:] for x in index.args))):
             return None
         places = elementwise("maximum", build.arange(2 * length), 1)  # no pair is L apart
