@@ -212,6 +212,7 @@ def test_mistakes_get_one_line_and_lose_nothing(cli, checkpoint, fast, tmp_path)
     for arguments, message in [
         (("optimize", checkpoint, "-o", checkpoint), "will not replace"),
         (("optimize", tmp_path / "none.pt2", "-o", tmp_path / "out"), "cannot open"),
+        (("optimize", tmp_path / "none", "-o", tmp_path / "out"), "no folder here"),
         (("optimize", checkpoint, "--passes", "int3", "-o", tmp_path / "out"), "no pass named"),
         (("optimize", checkpoint, "--passes", "experts", "-o", tmp_path / "out"), "needs --data"),
         (("optimize", checkpoint, "--recipe", fast / "report.json", "-o", tmp_path / "out"), "as a recipe"),

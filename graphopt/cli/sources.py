@@ -30,6 +30,7 @@ def open_model(name: str, trust_remote_code: bool) -> Source:
             return _exported(Path(name))
         if name.endswith(".py") or ".py:" in name:
             return _from_factory(*name.partition(".py:")[::2])
+    with _opening(name if Path(name).exists() else f"{name}, which is no folder here, as a Hugging Face name"):
         return _from_hub(name, trust_remote_code)
 
 
