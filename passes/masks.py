@@ -41,6 +41,7 @@ class Mask(NamedTuple):
     real: Node | None = None  # [batch, keys]
     band: Mapping[str, int] = {}
     bias: Node | None = None
+    masks_queries: bool = False  # then a padded query averages over all positions, padded ones too
 
     def onto(self, attention: Node) -> Node:
         """The attention with this band and bias. Padding is for the caller."""
@@ -106,6 +107,7 @@ class MaskReader:
 
     def _read(self, bias: Node, batch: Size, queries: Size, keys: Size) -> Mask:
         reals, bands, rest, terms = [], [], [], list(_terms(bias))
+        masks_queries = False
         for term in terms:
             remains = True
             if not _reads_input(term.node):
@@ -116,13 +118,14 @@ class MaskReader:
                 reals += [reshape(real, (batch, keys))] if real else []
             elif queries == keys and to_rank(term.node.shape, 4) == (batch, 1, keys, 1):
                 remains = not any(self._is_twin(term, other) for other in terms)
+                masks_queries |= not remains
             rest += [term.additive()] if remains else []
 
         def combined(op: str, parts: list[Node]) -> Node | None:
             return reduce(lambda x, y: elementwise(op, x, y), parts) if parts else None
 
         real = combined("logical_and", reals)
-        return Mask(real and self._share(real), _tightest(bands), combined("add", rest))
+        return Mask(real and self._share(real), _tightest(bands), combined("add", rest), masks_queries)
 
     def _is_twin(self, query_term: _Term, key_term: _Term) -> bool:
         """Whether it masks just the queries that are padding as keys, which packing shows to be unread."""

@@ -41,6 +41,13 @@ class _Refusal(Exception):
     pass
 
 
+def _refusing_padding(wanted: Node, real: Node) -> Node:
+    """Such a position depends on all the padding. It becomes an index out of range, unless its row is empty."""
+    is_padding = elementwise("logical_and", elementwise("logical_not", real), build.reduce("amax", real, 1))
+    places = elementwise("mul", cast(elementwise("logical_and", wanted, is_padding), torch.int64), 2)
+    return Node("index", (build.constant(torch.tensor([False, False])), (places,)), places.shape, torch.bool)
+
+
 class _Stream:
     """Packs the tokens that lie on one batch and length."""
 
@@ -50,7 +57,7 @@ class _Stream:
         reals = {self.masks(node).real for node in readers}
         if len(reals) > 1:
             raise _Refusal("the attention layers do not all mask the same keys")
-        self.real = next(iter(reals), None)
+        self.real, self.masks_queries = next(iter(reals), None), any(self.masks(x).masks_queries for x in readers)
         everywhere = build.full((batch, length), True, torch.bool)
         self.layout = build.token_layout(self.real or everywhere, None, symbol(name) if self.real else batch * length)
         self.grid = Grid(self.layout)
@@ -66,6 +73,7 @@ class _Stream:
         graph = self.graph.with_outputs(outputs)
         if self.real and self.selections:
             wanted = functools.reduce(functools.partial(elementwise, "logical_or"), self.selections)
+            wanted = _refusing_padding(wanted, self.real) if self.masks_queries else wanted
             graph = graph.replace({self.layout: self.layout.but(args=(self.real, wanted))})
         return graph
 

@@ -68,6 +68,8 @@ def test_relative_positions_reach_a_classifiers_first_token():
     fast = graphopt.optimize(model, [tokens([9, 4, 13])], passes=[])
     assert len(fast.graph.find("relative_scores")) == 2 and fast.report.notes == []
     assert_matches(fast, model, tokens([300, 1, 47], seed=9))
+    with pytest.raises(graphopt.InputError, match="pad on the right"):
+        fast(**tokens([5, 9], "left"))
 
 
 def test_padding_is_zero_in_hidden_states_and_never_wins_among_positions(compiled):
