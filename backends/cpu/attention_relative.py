@@ -25,7 +25,7 @@ class RelativeAttentionKernel(AttentionKernel):
         self.distances = run.scratch(torch.float32, self.reach * self.query_stride)
         self.key_rows = run.scratch(torch.float32, KEYS * self.query_stride)
         self.products = run.scratch(torch.float32, PANEL * self.reach)
-        self.bias = self.relative = run.scratch(torch.float32, QUERIES * self.score_stride)
+        self.bias: Pointer = run.scratch(torch.float32, QUERIES * self.score_stride)
 
     def _attend(self, count: Expr) -> None:
         self.count = count
@@ -51,11 +51,11 @@ class RelativeAttentionKernel(AttentionKernel):
             gap = let(first_key - first_query)
             for query, key, square in self._squares(self.queries, self.count, self._table(0, gap), high):
                 for n, scores in enumerate(square):
-                    self.relative[(query + n) * self.score_stride + key] = scores
+                    self.bias[(query + n) * self.score_stride + key] = scores
             for key, query, square in self._squares(self.key_rows, high, self._table(1, 0 - gap), self.count):
                 for n, scores in enumerate(transpose(square)):
                     at = (query + n) * self.score_stride + key
-                    self.relative[at] = self.relative.load(at, PANEL) + scores
+                    self.bias[at] = self.bias.load(at, PANEL) + scores
         with when(~is_unbroken):
             self._pair_by_pair(high)
 
@@ -95,4 +95,4 @@ class RelativeAttentionKernel(AttentionKernel):
                 for side, (token, distance) in enumerate(sides):
                     for word, _ in runs(self.words, PANEL):
                         total = self.dot(total, token.load(word, PANEL), self._words(self._table(side, distance), word))
-                self.relative[query * self.score_stride + key] = fold(operator.add, total)
+                self.bias[query * self.score_stride + key] = fold(operator.add, total)
