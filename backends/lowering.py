@@ -215,9 +215,10 @@ class Lowering:
         copies = {x: build.placeholder(f"x{n}", x.shape, self.dtypes[x]) for n, x in enumerate(leaves)}
         inputs = tuple(copies.values())
         for node in nodes:
-            copy = (
-                build.constant(node.tensor.reshape(())) if is_literal(node) else node.with_operands(copies.__getitem__)
-            )
+            if is_literal(node):  # only a constant with no axes has its value in the kernel's name
+                copy = build.reshape(build.constant(node.tensor.reshape(())), node.shape)
+            else:
+                copy = node.with_operands(copies.__getitem__)
             copies[node] = copy.but(origin="")
         kernel = Rows(Graph(inputs, tuple(copies[x] for x in roots)), lead, tuple(self.dtypes[x] for x in roots))
         scattered = {x for node in nodes for x in node.operands if not self._keeps_rows(node, x, rows)}

@@ -44,8 +44,8 @@ class _Refusal(Exception):
 def _refusing_padding(wanted: Node, real: Node) -> Node:
     """Such a position depends on all the padding. It becomes an index out of range, unless its row is empty."""
     is_padding = elementwise("logical_and", elementwise("logical_not", real), build.reduce("amax", real, 1))
-    places = elementwise("mul", cast(elementwise("logical_and", wanted, is_padding), torch.int64), 2)
-    return Node("index", (build.constant(torch.tensor([False, False])), (places,)), places.shape, torch.bool)
+    places = cast(elementwise("logical_and", wanted, is_padding), torch.int64)
+    return Node("index", (build.constant(torch.tensor([False])), (places,)), places.shape, torch.bool)
 
 
 class _Stream:
