@@ -1,6 +1,7 @@
 """Permutations move down past elementwise ops until they cancel, which keeps a convolutional stem channels-last.
 
 f(permute(x), y) -> permute(f(x, unpermute(y)))          where y is fixed, or is permuted in the same way
+cat(permute(x), permute(y)) -> permute(cat(x, y))
 permute(reshape(permute(x))) -> reshape(x)               where every element ends in the place that it had
 """
 
@@ -23,7 +24,7 @@ class SinkPermutes(Pass):
 
 def _sink(node: Node) -> Node | None:
     computed = [x for x in node.operands if x.op != "constant"]
-    if node.op not in ELEMENTWISE or not computed or any(x.op != "permute" or x.rank != node.rank for x in computed):
+    if node.op not in (*ELEMENTWISE, "cat") or {(x.op, x.rank) for x in computed} != {("permute", node.rank)}:
         return None
     order = computed[0].args[1]
     if any(x.args[1] != order for x in computed):
@@ -32,7 +33,8 @@ def _sink(node: Node) -> Node | None:
     inner = node.with_operands(
         lambda x: simplified(build.permute(simplified(build.reshape(x, build.to_rank(x.shape, node.rank))), back))
     )
-    return build.permute(inner.but(shape=tuple(node.shape[axis] for axis in back)), order)
+    attrs = {"dim": order[node.attrs["dim"]]} if node.op == "cat" else node.attrs
+    return build.permute(inner.but(shape=tuple(node.shape[axis] for axis in back), attrs=attrs), order)
 
 
 def _round_trip(node: Node) -> Node | None:

@@ -48,9 +48,10 @@ class Grid:
 
     def guess(self, shape: Shape) -> list[Spot] | None:
         """The spots of a tensor that has one axis of each size."""
-        if shape[:2] == self.sizes:
+        is_fixed = is_static(self.sizes[1:])
+        if shape[:2] == self.sizes and not (is_fixed and len(shape) > 3):  # an image's height may equal it by chance
             spots: list[Spot] = [(0, 1), (1, 1)]
-        elif not is_static(self.sizes[1:]) and all(shape.count(size) == 1 for size in self.sizes):
+        elif not is_fixed and all(shape.count(size) == 1 for size in self.sizes):
             spots = [(shape.index(size), 1) for size in self.sizes]
         else:
             return None

@@ -154,6 +154,8 @@ CASES = {
         x[torch.arange(x.shape[0]), x[..., 0].argmax(1)],
         x.index_select(2, whole(x[0, 0, :5]).abs()),
         F.one_hot(whole(x[..., 0]).abs(), 60),
+        torch.tensor([2.5])[-(x > 0).long()],
+        F.embedding((x > 99).long(), torch.tensor([[1.5]])),
     ],
     "sources": lambda x: [
         torch.arange(2, x.shape[1] + 9, 3),
@@ -235,6 +237,14 @@ def test_pixels_become_tokens_without_moving_if_they_keep_their_order(order, per
     model = Function(lambda x: x.permute(order).flatten(2).mT + 1)
     check(model, noise(2, 5, 6, 7), noise(3, 5, 6, 7), noise(1, 5, 6, 7))
     assert len(graphopt.trace(model, [noise(2, 5, 6, 7)]).find("permute")) == permutes
+
+
+def test_joined_channels_stay_last():
+    torch.manual_seed(0)
+    layers = {"left": nn.Conv2d(4, 5, 1), "right": nn.Conv2d(4, 6, 3, padding=1), "last": nn.Conv2d(11, 7, 3)}
+    model = Function(lambda x, left, right, last: last(torch.cat([left(x), right(x)], 1)), **layers)
+    check(model, noise(2, 4, 9, 8), noise(3, 4, 9, 8))
+    assert [x.attrs["dim"] for x in graphopt.trace(model, [noise(2, 4, 9, 8)]).find("cat")] == [3]
 
 
 def test_a_branch_on_data_points_at_the_users_line():

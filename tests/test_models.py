@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers as hf
-from helpers import answer, assert_matches, real_part, tensors_of
+from helpers import Function, answer, assert_matches, real_part, tensors_of
 from models import DISENTANGLED, MODELS, WIDE, tokens
 
 import graphopt
@@ -87,3 +87,15 @@ def test_a_row_that_is_all_padding_harms_no_other(compiled):
     assert logits.isfinite().all()
     assert torch.equal(logits[1:], fast(**{key: value[1:] for key, value in batch.items()}).logits)
     assert not compiled("llama")[2](**tokens([0, 0], width=3)).logits.any()
+
+
+def test_a_feature_map_is_not_taken_for_tokens_that_are_as_many_as_its_rows():
+    def forward(x, stem, spread, encoder):
+        return encoder(spread(stem(x).relu()).flatten(2).mT)
+
+    torch.manual_seed(0)
+    layers = {"stem": torch.nn.Conv2d(3, 16, 1), "spread": torch.nn.Conv2d(16, 32, 4, 4)}
+    model = Function(forward, **layers, encoder=torch.nn.TransformerEncoderLayer(32, 2, 48, batch_first=True)).eval()
+    fast = graphopt.optimize(model, [torch.randn(2, 3, 16, 16)], passes=[])
+    assert {x.shape[1] for x in fast.graph.find("pack")} == {32}
+    torch.testing.assert_close(fast(x := torch.randn(3, 3, 16, 16)), model(x), atol=1e-4, rtol=1e-4)
