@@ -59,13 +59,14 @@ emulated = pytest.mark.parametrize("gpu", [HOPPER])
 
 
 @pytest.mark.parametrize("gpu", [AMPERE, REAL])
-def test_the_exact_path_matches_float32(gpu):
-    model, inputs, fast = built("llama", capability_of(gpu), exact=True)
+@pytest.mark.parametrize("name", ["llama", "deberta"])
+def test_the_exact_path_matches_float32(gpu, name):
+    model, inputs, fast = built(name, capability_of(gpu), exact=True)
     with using(gpu):
         fast = reopened(fast)
         for lengths, side in [([1], "right"), ([70, 9, 1, 33], "right"), ([5, 29, 2], "left")]:
             assert_matches(fast, model, inputs(lengths, side, seed=9))
-        assert not fast(**tokens([0, 0], width=3)).logits.any()
+        assert not tensors_of(fast(**tokens([0, 0], width=3)))[0].any()
 
 
 def test_int8_stays_close_and_a_row_does_not_depend_on_its_batch(gpu, bert):

@@ -14,6 +14,7 @@ from graphopt.backends.cpu.library import build_library, compile_module
 from graphopt.backends.cpu.product import Product
 from graphopt.backends.lowering import lower
 from graphopt.backends.plan import plan
+from graphopt.backends.steps import RelativeAttention
 from graphopt.ir import Graph, Node, ancestry, build, caching, run
 from graphopt.ir.interpreter import bind
 from graphopt.ir.serial import Constants
@@ -143,6 +144,26 @@ def test_attention(isa, seed):
     inputs |= {"real": real, "bias": torch.randn(1, heads, length, length)}
     torch.testing.assert_close(
         native(graph, isa, inputs), run(graph, inputs)[0], atol=0.02 if is_half else 2e-5, rtol=0
+    )
+
+
+@pytest.mark.parametrize("is_half", [False, True])
+def test_attention_over_distances(isa, is_half):
+    plain, widths = attention_graph(3, 3, 24, 24, has_bias=False, half=is_half)
+    tables = [build.placeholder(name, (2 * LENGTH, 72), torch.float32) for name in ("forward", "backward")]
+    scores = Node(
+        "relative_scores", (*plain.inputs[:2], *tables), (BATCH, 3, LENGTH, LENGTH), torch.float32, {"heads": 3}
+    )
+    (old,) = plain.find("attention")
+    outputs = plain.replace({old: old.but(args=(*old.args[:3], scores, *old.args[4:]))}).outputs
+    graph = Graph((*plain.inputs[:4], *tables), outputs)
+    assert any(isinstance(step.kernel, RelativeAttention) for step in lower(graph).steps)
+    torch.manual_seed(0)
+    inputs = {name: torch.randn(3, 131, width).bfloat16().float() for name, width in widths.items()}
+    inputs |= {name: (torch.randn(262, 72) / 8).bfloat16().float() for name in ("forward", "backward")}
+    inputs["real"] = torch.stack([torch.arange(131) < 131, torch.arange(131) >= 100, torch.rand(131) < 0.7])
+    torch.testing.assert_close(
+        native(graph, isa, inputs), run(graph, inputs)[0], atol=0.03 if is_half else 2e-5, rtol=0
     )
 
 
