@@ -181,6 +181,7 @@ class Int8(Pass):
                     (x, (*[None] * (x.rank - 1), constant(smoothing.outliers))),
                     (*x.shape[:-1], count),
                     x.dtype,
+                    origin=node.origin,
                 )
                 bias = linear(outliers, constant(weight.tensor[:, smoothing.outliers]), bias, loads=loads_of(node))
             x = elementwise("add", elementwise("mul", x, constant(smoothing.factor)), constant(smoothing.offset))
@@ -188,8 +189,8 @@ class Int8(Pass):
         bounds = (
             constant(_fixed(extremes(graph, context, steps)[node.args[0]], smoothing)) if ranges == "fixed" else None
         )
-        bounds = bounds or Node("minmax", (x,), (*x.shape[:-1], 2), x.dtype)
-        codes = Node("quantize", (x, bounds), x.shape, torch.uint8, {"bits": bits})
+        bounds = bounds or Node("minmax", (x,), (*x.shape[:-1], 2), x.dtype, origin=node.origin)
+        codes = Node("quantize", (x, bounds), x.shape, torch.uint8, {"bits": bits}, node.origin)
         rounded = Node(
             "dequantize", (codes, bounds), x.shape, x.dtype, {"bits": bits} | ({"sparse": True} if is_sparse else {})
         )

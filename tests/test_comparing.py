@@ -92,6 +92,8 @@ def test_every_figure_is_there(comparison, compiled):
     ]
     ops = comparison.models[2].ops
     assert {"int8 matmul", "attention"} <= {op.kind for op in ops}
+    rounded = {op.origin for op in ops if op.kind == "norms and elementwise"}
+    assert any(op.origin in rounded for op in ops if op.kind == "int8 matmul" and op.origin.endswith("out_lin"))
     assert all((op.ceiling_seconds is not None) == op.kind.endswith("matmul") for op in ops)
 
 
