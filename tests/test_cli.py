@@ -67,6 +67,14 @@ def test_export_takes_a_model_or_a_folder(cli, checkpoint, fast, tmp_path):
     assert "is a folder" in cli("export", fast, "-o", tmp_path, status=1).err
 
 
+def test_a_model_that_is_extended_learns_from_whole_rows(cli, checkpoint, tmp_path):
+    data = write(tmp_path / "rows.txt", "\n".join(" ".join([text] * 45) for text in TEXTS[1:] * 8))
+    extending = "bigbird:positions=280:block=8:steps=1"
+    cli("optimize", checkpoint, "--data", data, "--passes", extending, "--max-drop", "none", "-o", tmp_path / "long")
+    assert "to 272" in str(graphopt.load(tmp_path / "long").report.quality)
+    assert len(results(cli("run", tmp_path / "long", "--data", data))) == 24
+
+
 def test_an_encoder_decoder_scores_each_rows_target(cli, checkpoint, tmp_path):
     config = hf.T5Config(**TINY, num_decoder_layers=2, d_kv=10, d_ff=80, decoder_start_token_id=4)
     model = hf.T5ForConditionalGeneration(config).eval()

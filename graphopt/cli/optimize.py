@@ -13,6 +13,7 @@ from graphopt.cli.task import prepare
 from graphopt.errors import OptionError
 from graphopt.passes import Pass, parse
 from graphopt.runtime.folder import check_destination
+from graphopt.tiling import positions_in
 
 BUILDING = ("opening the model", *STAGES)
 
@@ -37,7 +38,8 @@ def build(options: argparse.Namespace, show: Callable[[str], None]) -> graphopt.
         and (learner := next((x for x in passes or () if x.needs_own_samples), None))
     ):
         raise OptionError(f"{learner.name} learns from your inputs, so it needs --data with a few thousand rows")
-    samples, metric = prepare(source, options.data, options.max_length, options.metric)
+    extended = positions_in(passes or (), options.max_length)
+    samples, metric = prepare(source, options.data, options.max_length, options.metric, extended)
     fast = graphopt.optimize(
         source.model,
         samples,

@@ -26,8 +26,9 @@ _SCORING_WORK = 8e11  # tokens times parameters, which bounds the time that scor
 
 
 def prepare(
-    source: Source, data: Path | None, max_length: int | None, metric: str | None = None
+    source: Source, data: Path | None, max_length: int | None, metric: str | None = None, extended: int | None = None
 ) -> tuple[Iterable[Any], Metric | None]:
+    """`extended` is the length to which a pass extends the model."""
     if metric and not (data and is_text(data)):
         raise DataError(f"--metric {metric} needs --data with rows of text")
     if data is None and source.samples is not None:
@@ -36,7 +37,8 @@ def prepare(
         return (batch.inputs for batch in other_batches(data, source.files, _BATCH)), None
     if data is None and not _reads_text(source.files | model_assets(source.model)):
         raise DataError("this model does not read text, so it needs --data: a folder of images or .npz tensors")
-    rows, encode, names = shuffled_rows(data), encoder_for(source, max_length or 2**31), label_names(source.model)
+    rows, names = shuffled_rows(data), label_names(source.model)
+    encode = _encoder(source, extended) if extended else encoder_for(source, max_length or 2**31)
     if scored := scorable(rows, metric) if metric else labelled(rows, names):
         affordable = _SCORING_WORK / sum(parameter.numel() for parameter in source.model.parameters())
         usual_length = encode(scored[:64]).inputs["attention_mask"].sum(1).mean()
@@ -79,7 +81,10 @@ def encoder_for(source: Source, longest: int) -> TextEncoder:
     """It cuts texts to a safe length. Some models keep two positions for themselves."""
     positions = getattr(getattr(source.model, "config", None), "max_position_embeddings", 4098) - 2
     stated = json.loads(source.files.get("tokenizer_config.json", "{}")).get("model_max_length", positions)
+    return _encoder(source, min(stated, positions, LONGEST_SAMPLE, longest))
+
+
+def _encoder(source: Source, longest: int) -> TextEncoder:
     has_decoder = "decoder_input_ids" in inspect.signature(source.model.forward).parameters
     has_decoder &= not type(source.model).__name__.endswith(("Classification", "Answering"))  # these feed their own
-    longest = min(stated, positions, LONGEST_SAMPLE, longest)
     return TextEncoder(source.files | model_assets(source.model), longest, truncate=True, has_decoder=has_decoder)
