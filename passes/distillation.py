@@ -76,7 +76,9 @@ class Distil(Pass):
         started, stream = time.monotonic(), iter(samples)
         held: Sequence[Inputs] = context.spare
         if not (held := held or list(itertools.islice(stream, 1))) or not (first := next(stream, None)):
-            raise OptionError("distillation needs six samples or more; thousands of rows do best")
+            raise OptionError(
+                "distillation needs six calls or more, which is 48 rows of --data; thousands of rows do best"
+            )
         model, loss = TrainableGraph(student, trained, balance=0, jitter=0), _Loss(student, teacher, context)
 
         @torch.no_grad()

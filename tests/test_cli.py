@@ -67,12 +67,18 @@ def test_export_takes_a_model_or_a_folder(cli, checkpoint, fast, tmp_path):
     assert "is a folder" in cli("export", fast, "-o", tmp_path, status=1).err
 
 
-def test_a_model_that_is_extended_learns_from_whole_rows(cli, checkpoint, tmp_path):
-    data = write(tmp_path / "rows.txt", "\n".join(" ".join([text] * 45) for text in TEXTS[1:] * 8))
-    extending = "bigbird:positions=280:block=8:steps=1"
-    cli("optimize", checkpoint, "--data", data, "--passes", extending, "--max-drop", "none", "-o", tmp_path / "long")
-    assert "to 272" in str(graphopt.load(tmp_path / "long").report.quality)
-    assert len(results(cli("run", tmp_path / "long", "--data", data))) == 24
+def test_a_model_that_is_extended_learns_from_whole_rows_and_its_recipe_builds_it_again(cli, checkpoint, tmp_path):
+    data = write(tmp_path / "rows.txt", "\n".join(" ".join([text] * 45) for text in TEXTS[1:] * 16))
+    command = "optimize", checkpoint, "--data", data, "--max-drop", "none", "-o", tmp_path / "long"
+    extending = graphopt.BigBird(
+        positions=280,
+        block=8,
+        steps=1,
+        layers={"bert.encoder.layer.0.attention.self": [1] * TINY["num_attention_heads"]},
+    )
+    assert "to 272" in cli(*command, "--recipe", write(tmp_path / "first.json", json.dumps([extending.to_json()]))).out
+    assert len(results(cli("run", tmp_path / "long", "--data", data))) == 48
+    assert "differs" not in cli(*command, "--recipe", tmp_path / "long").err
 
 
 def test_an_encoder_decoder_scores_each_rows_target(cli, checkpoint, tmp_path):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import graphopt
 from graphopt.api import STAGES
+from graphopt.assets import to_bytes
 from graphopt.cli.progress import say, stages
 from graphopt.cli.sources import open_model
 from graphopt.cli.task import prepare
@@ -53,7 +54,7 @@ def build(options: argparse.Namespace, show: Callable[[str], None]) -> graphopt.
         progress=show,
     )
     fast.files |= source.files
-    if options.recipe and passes is not None and fast.report.recipe != [step.to_json() for step in passes]:
+    if options.recipe and fast.files["recipe.json"] != to_bytes([step.to_json() for step in passes or ()]):
         say(f"the model's recipe differs from {options.recipe}: it left a choice open, or did not hold the budget")
     return fast
 
