@@ -27,7 +27,7 @@ def checkpoint(tmp_path_factory):
         **TINY, intermediate_size=80, max_position_embeddings=40, initializer_range=0.2, id2label={0: "no", 1: "yes"}
     )
     hf.BertForSequenceClassification(config).save_pretrained(path)
-    hf.BertTokenizer({word: number for number, word in enumerate(WORDS)}).save_pretrained(path)
+    hf.BertTokenizer({word: number for number, word in enumerate(WORDS)}, model_max_length=40).save_pretrained(path)
     return path
 
 
@@ -78,6 +78,8 @@ def test_a_model_that_is_extended_learns_from_whole_rows_and_its_recipe_builds_i
     )
     assert "to 272" in cli(*command, "--recipe", write(tmp_path / "first.json", json.dumps([extending.to_json()]))).out
     assert len(results(cli("run", tmp_path / "long", "--data", data))) == 48
+    comparing = "compare", tmp_path / "long", tmp_path / "long", "--data", data, "--rows", 48, "--seconds", 0.01
+    assert "of length 272" in cli(*comparing, "--batch-sizes", 48).out
     assert "differs" not in cli(*command, "--recipe", tmp_path / "long").err
 
 

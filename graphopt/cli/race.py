@@ -69,11 +69,13 @@ def _share_words(opened: Opened) -> bool:
 
 
 def _encoder(opened: Opened, files: dict[str, bytes]) -> TextEncoder:
-    """That of the model which takes the shortest texts."""
+    """That of the model which takes the shortest texts. A folder may take more than its tokenizer states."""
     stated = min(json.loads(files["tokenizer_config.json"]).get("model_max_length", 512), LONGEST_SAMPLE)
     encoders = []
     for model in opened:
         model.files |= files
-        is_source = isinstance(model, Source)
-        encoders.append(encoder_for(model, stated) if is_source else TextEncoder.for_model(model, True, stated))  # type: ignore[arg-type]
+        if isinstance(model, Source):
+            encoders.append(encoder_for(model, stated))
+        else:
+            encoders.append(TextEncoder.for_model(model, True, LONGEST_SAMPLE))
     return min(encoders or [TextEncoder(files, stated, True, has_decoder=False)], key=lambda encoder: encoder.longest)
