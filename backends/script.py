@@ -6,13 +6,13 @@ kernel is built, and so unroll and specialise it. Integers are 64-bit.
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-Expr: TypeAlias = Any  # a TIR expression or a Python number; TVM has no types
-Function: TypeAlias = Any
+type Expr = Any  # a TIR expression or a Python number; TVM has no types
+type Function = Any
 
 ROUNDER = 1.5 * 2**23  # adding this to a float32 leaves the nearest integer in the low bits
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from graphopt.runtime.model import Model, load
     from graphopt.searching.api import search
 
-__version__ = "0.6.1"
+__version__ = "0.7.0"
 __all__ = [
     "BigBird",
     "BuildError",

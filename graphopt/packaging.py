@@ -96,7 +96,7 @@ def _wheel(saved: Folder, output: Path, name: str) -> Path:
     machine = "x86_64" if "kernels/x86-64.so" in saved.files else "aarch64"
     tag = f"py3-none-linux_{machine if saved.runner == 'native' else platform.machine()}"
     info, path = f"{module}-{version}.dist-info", output / f"{module}-{version}-{tag}.whl"
-    metadata = ["Metadata-Version: 2.1", f"Name: {module}", f"Version: {version}", "Requires-Python: >=3.11"]
+    metadata = ["Metadata-Version: 2.1", f"Name: {module}", f"Version: {version}", "Requires-Python: >=3.12"]
     metadata += [f"Requires-Dist: {need}" for need in _needs(saved)]
     wheel = [
         "Wheel-Version: 1.0",

@@ -8,13 +8,12 @@ import re
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from graphopt.ir import Graph, Node
 
-Result = TypeVar("Result")
 Genes = Mapping[str, Any]  # a pass's choice for each layer that it changes
 
 
@@ -38,7 +37,7 @@ class Context:
     deadline: float = math.inf  # as `time.monotonic` counts
     _done: dict[Hashable, Any] = field(default_factory=dict)
 
-    def once(self, key: Hashable, work: Callable[[], Result]) -> Result:
+    def once[Result](self, key: Hashable, work: Callable[[], Result]) -> Result:
         """For work that several layers or candidates share."""
         if key not in self._done:
             self.check_time()

@@ -5,7 +5,7 @@ import itertools
 import operator
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -16,7 +16,7 @@ from onnx_ir.tensor_adapters import from_torch_dtype
 from graphopt.ir import Shape, Size
 from graphopt.ir.sizes import is_static, is_symbolic, plain
 
-Value: TypeAlias = Any  # an `onnx_ir.Value`
+type Value = Any  # an `onnx_ir.Value`
 MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own operators
 
 

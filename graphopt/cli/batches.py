@@ -6,9 +6,9 @@ import math
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
@@ -17,18 +17,12 @@ from graphopt.cli.rows import Row
 from graphopt.errors import DataError
 from graphopt.runtime.model import Model
 
-Item = TypeVar("Item")
 _IMAGE_SUFFIXES = {".avif", ".bmp", ".gif", ".heic", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 
 
 class Batch(NamedTuple):
     inputs: dict[str, np.ndarray]
     files: list[str] | None = None  # where rows are files
-
-
-def chunks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    items = iter(items)
-    return iter(lambda: list(itertools.islice(items, size)), [])
 
 
 def is_text(path: Path) -> bool:
@@ -64,7 +58,7 @@ class TextEncoder:
         has_decoder = not prompts and any(entry.name == "decoder_input_ids" for entry in model.signature.inputs)
         return cls(model.files, longest, truncate, has_decoder)
 
-    def __call__(self, rows: list[Row]) -> Batch:
+    def __call__(self, rows: Sequence[Row]) -> Batch:
         ids, types, mask = self._encode(rows, [x.text if x.text_pair is None else (x.text, x.text_pair) for x in rows])
         inputs = {"input_ids": ids, "token_type_ids": types, "attention_mask": mask}
         inputs = {name: x for name, x in inputs.items() if name in self._names or name == "attention_mask"}
@@ -74,7 +68,7 @@ class TextEncoder:
             inputs |= {"decoder_input_ids": shifted, "decoder_attention_mask": mask}
         return Batch(inputs)
 
-    def _encode(self, rows: list[Row], texts: list[Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _encode(self, rows: Sequence[Row], texts: list[Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Ids, token types and the mask."""
         encodings = self.tokenizer.encode_batch_fast(texts)
         lengths = np.array([len(encoding) for encoding in encodings])
@@ -129,7 +123,7 @@ def _image_batches(folder: Path, files: Mapping[str, bytes], size: int) -> Itera
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "preprocessor_config.json").write_bytes(files["preprocessor_config.json"])
         processor = image_processor(scratch)
-    for chunk in chunks(paths, size):
+    for chunk in itertools.batched(paths, size):
         inputs = processor([_open_image(path) for path in chunk], return_tensors="np")
         yield Batch(dict(inputs), [str(path.relative_to(folder)) for path in chunk])
 

@@ -1,5 +1,6 @@
 """A task's own score, where the data has labels or targets that the model predicts."""
 
+import itertools
 import json
 import math
 import re
@@ -11,7 +12,7 @@ import torch
 
 from graphopt import metrics
 from graphopt.assets import model_assets
-from graphopt.cli.batches import TextEncoder, chunks
+from graphopt.cli.batches import TextEncoder
 from graphopt.cli.progress import say
 from graphopt.cli.rows import Row
 from graphopt.errors import DataError, OptionError
@@ -50,7 +51,9 @@ def labelled(rows: list[Row], names: list[str]) -> list[Row]:
 
 def metric_on(rows: list[Row], names: list[str], encode: TextEncoder) -> Metric:
     rows = sorted(rows, key=lambda row: len(row.text) + len(row.text_pair or ""))
-    calls = [{name: torch.from_numpy(x) for name, x in encode(chunk).inputs.items()} for chunk in chunks(rows, 16)]
+    calls = [
+        {name: torch.from_numpy(x) for name, x in encode(chunk).inputs.items()} for chunk in itertools.batched(rows, 16)
+    ]
     truth, is_regression = np.array([row.label for row in rows]), len(names) == 1
     say(f"quality is {'correlation' if is_regression else 'accuracy'} over {len(rows)} labelled rows")
 
@@ -75,7 +78,7 @@ def scorable(rows: list[Row], metric: str) -> list[Row]:
 
 def writing_metric(name: str, rows: list[Row], encode: TextEncoder) -> Metric:
     rows = sorted(rows, key=lambda row: len(row.text))
-    calls = [encode(chunk).inputs for chunk in chunks(rows, 32 if name == "bleu" else 2)]
+    calls = [encode(chunk).inputs for chunk in itertools.batched(rows, 32 if name == "bleu" else 2)]
     say(f"quality is {name} over {len(rows)} rows")
     if name == "perplexity":
         return metrics.perplexity(calls)

@@ -1,6 +1,7 @@
 """graphopt run"""
 
 import argparse
+import itertools
 import json
 import os
 import sys
@@ -13,7 +14,7 @@ import numpy as np
 import orjson
 
 import graphopt
-from graphopt.cli.batches import Batch, TextEncoder, chunks, is_text, other_batches
+from graphopt.cli.batches import Batch, TextEncoder, is_text, other_batches
 from graphopt.cli.progress import progress_bar
 from graphopt.cli.rows import read_rows
 from graphopt.cli.writing import Writer, options_of
@@ -35,7 +36,7 @@ def main(options: argparse.Namespace) -> None:
     answer = Writer(model, settings) if writes or settings else _Describer(model)
     if is_text(options.data):
         encode = TextEncoder.for_model(model, options.truncate, prompts=writes)
-        batches = map(encode, chunks(read_rows(options.data), size))
+        batches = map(encode, itertools.batched(read_rows(options.data), size))
     else:
         batches = other_batches(options.data, model.files, size)  # type: ignore[assignment]
     done = 0

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from graphopt.assets import model_assets
-from graphopt.cli.batches import TextEncoder, chunks, is_text, other_batches
+from graphopt.cli.batches import TextEncoder, is_text, other_batches
 from graphopt.cli.labels import FEWEST_LABELS, Metric, label_names, labelled, metric_on, scorable, writing_metric
 from graphopt.cli.progress import say
 from graphopt.cli.rows import Row, read_rows
@@ -65,7 +65,7 @@ def samples_for(model: Model, data: Path | None) -> Iterable[Any] | None:
 
 
 def text_calls(rows: Iterable[Row], encode: TextEncoder, size: int) -> Iterator[Any]:
-    return (encode(chunk).inputs for chunk in chunks(rows, size))
+    return (encode(chunk).inputs for chunk in itertools.batched(rows, size))
 
 
 def shuffled_rows(data: Path | None) -> list[Row]:

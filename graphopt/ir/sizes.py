@@ -4,14 +4,14 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import sympy
 
 from graphopt.runtime.formulas import FUNCTIONS
 
-Size: TypeAlias = Any  # int | sympy.Expr; sympy has no types
-Shape: TypeAlias = tuple[Size, ...]
+type Size = Any  # int | sympy.Expr; sympy has no types
+type Shape = tuple[Size, ...]
 
 
 class floordiv(sympy.Function):
