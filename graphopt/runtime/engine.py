@@ -18,6 +18,7 @@ from graphopt.runtime.runner import Bound
 from graphopt.runtime.team import Teams
 from graphopt.runtime.weights import Weights
 
+_CLOSE_ON_EXEC = 1
 _KEPT_BYTES = 2**28  # a larger call's working memory is given back when it ends
 _MOST_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
@@ -25,9 +26,12 @@ _MOST_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 @functools.cache
 def open_library(code: bytes) -> ctypes.CDLL:
     """From memory: the loader knows libraries by path, and would take a folder that was saved again for the old one."""
-    with open(os.memfd_create("graphopt"), "wb", closefd=False) as file:
+    libc = ctypes.CDLL(None, use_errno=True)  # conda's Python has no os.memfd_create
+    if (descriptor := libc.memfd_create(b"graphopt", _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    with open(descriptor, "wb", closefd=False) as file:
         file.write(code)
-    return ctypes.CDLL(f"/proc/self/fd/{file.name}")
+    return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
 
 
 class Engine:
