@@ -40,9 +40,12 @@ def assert_matches(fast, model, inputs, tolerance=1e-4):
         torch.testing.assert_close(real_part(new, inputs), real_part(old, inputs), atol=tolerance, rtol=tolerance)
 
 
-def from_file(path):
+def from_file(path, provider="cpu"):
     """An ONNX file in stock ONNX Runtime, as a function of tensors."""
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    if provider == "tensorrt":  # which sums exactly, where an x86 without VNNI would saturate
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     names = [entry.name for entry in session.get_inputs()]
 
     def call(*args, **kwargs):

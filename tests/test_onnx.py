@@ -62,7 +62,7 @@ def test_every_form_of_an_int8_model_stays_close(compiled, name, path):
     for provider, standard_ops in FORMS:
         written = fast.export_onnx(path, provider, standard_ops=standard_ops)
         assert 0 < written.quality.drop <= 0.01 and written.against == "the original"
-        assert max(relative_errors(from_file(path), model, inputs([41, 6, 23], seed=9))) < 0.2
+        assert max(relative_errors(from_file(path, provider), model, inputs([41, 6, 23], seed=9))) < 0.2
 
 
 @pytest.mark.parametrize("name", ["modernbert", "llama", "t5", "bert"])
