@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from graphopt.backends.chains import takes_long_chains
 from graphopt.backends.fusion import base, columns_of, direct_reads, inlined, is_literal, stored_nodes
 from graphopt.backends.pairing import pair_sums
 from graphopt.backends.primitives import ROW_TABLES, is_integer, outliers_of, row_tables, to_primitives
@@ -150,7 +151,7 @@ class Lowering:
             Read(values, layout="transposed" if kernel.sparse else f"{kernel.stacking}panels"),
             Read(self._derived(_columns, weight if bounds else values, *(bias.args[2:0:-1] if outliers else [bias]))),
             bounds and Read(base(bounds), by_row=True),
-            kernel.bits == 7 and Read(self._derived(pair_sums, values)),
+            *(Read(self._derived(make, values)) for make in (pair_sums, takes_long_chains) if kernel.bits == 7),
             outliers and Read(outliers, by_row=True),
             added_read,
             starts and Read(starts),

@@ -31,7 +31,7 @@ class Matrix:
 
 @dataclass(frozen=True)
 class Matmul(Kernel):
-    """Reads x, weights, columns, [bounds], [pair sums], [outliers], and [residual] or [where each expert's rows start].
+    """Reads x, weights, columns, [bounds], [pair sums, chains], [outliers], and [residual] or [where experts start].
 
     `columns` holds a row of biases, then for integers the scales, scale * sum, and each outlier channel's weights.
     """
@@ -44,7 +44,7 @@ class Matmul(Kernel):
     gated: bool = False
     residual: Matrix | None = None
     fixed_bounds: bool = False
-    bits: int = 8  # with 7, there are pair sums: see `pairing`
+    bits: int = 8  # with 7, there are pair sums and chains: see `pairing` and `chains`
     outliers: int = 0
     experts: int = 0  # whose weights and columns are stacked
     sparse: bool = False  # most of its codes are zero

@@ -88,14 +88,18 @@ def test_linear(isa, case):
         assert (native(graph, isa, x) - wanted).norm() < 2e-3 * wanted.norm()
 
 
-@pytest.mark.parametrize("bits", [7, 8])
-def test_integer_sums_are_exact_at_their_extremes(isa, bits):
-    """16-bit sums saturate here on a processor without VNNI, and pairing overflows a byte, unless both are right."""
-    depth, top, limit = 388, 2**bits - 1, 2 ** (bits - 1) - 1
+@pytest.mark.parametrize(("bits", "limit"), [(7, 63), (7, 33), (7, 32), (8, 127)])
+def test_integer_sums_are_exact_at_their_extremes(isa, bits, limit):
+    """16-bit sums saturate here on a processor without VNNI, and pairing overflows a byte, unless both are right.
+
+    Weights of 32 are the largest that allow long chains, and 33 forbids them in only some columns.
+    """
+    depth, top = 412, 2**bits - 1
     rng = np.random.default_rng(0)
     weights = torch.tensor(rng.choice([-limit, limit], (35, depth)), dtype=torch.int8)
     values = torch.tensor(rng.choice([0.0, top], (13, depth)), dtype=torch.float32)
-    weights[0], weights[1], values[0], values[1] = limit, -limit, top, 0
+    weights[16:32] //= 2
+    weights[0], weights[33], values[0], values[1] = limit, -limit, top, 0
     x, bounds = build.placeholder("x", (BATCH, depth), torch.float32), build.constant(torch.tensor([0.0, top]))
     codes = Node("quantize", (x, bounds), x.shape, torch.uint8, {"bits": bits})
     weight = Node("dequantize_weight", (build.constant(weights), build.constant(torch.ones(35))), (35, depth), x.dtype)

@@ -20,7 +20,7 @@ from graphopt.runtime.weights import Weights
 
 class CpuBackend(Backend):
     def seven_bits_are_faster(self) -> bool:
-        return (isa := host_isa()).int7_dot is not None or pairing_pays(isa)
+        return (isa := host_isa()).has_chains or pairing_pays(isa)
 
     def build(self, job: Job) -> Runner:
         derived, host = Derived(), host_isa()

@@ -20,6 +20,7 @@ class Epilogue:
         self.spec, self.run, self.columns = spec, run, run.pointer(torch.float32)
         self.bounds = run.pointer(torch.float32) if spec.quantized else None
         self.column_pairs = run.pointer(torch.int32) if spec.bits == 7 else None
+        self.long_chains = run.pointer(torch.uint8) if spec.bits == 7 else None
         self.outliers = run.pointer(torch.float32) if spec.outliers else None
         self.residual = run.pointer(spec.residual.dtype) if spec.residual else None
         self.starts = run.pointer(torch.int32) if spec.experts else None

@@ -28,11 +28,11 @@ class Isa:
     attention_tile: Tile
     has_bfloat16: bool = False
     paired_tiles: tuple[Tile, ...] = ()
-    int7_dot: Dot | None = None  # if 7 bits allow a cheaper one
+    has_chains: bool = False  # 7-bit products are added in 16 bits: see `chains`
 
     @property
     def imports(self) -> str:
-        return _BFLOAT16 if self.has_bfloat16 else ""
+        return _BFLOAT16 * self.has_bfloat16 + _ADD_SHORTS * self.has_chains
 
     def code_offset(self, bits: int) -> int:
         return 128 if self.signed_codes and bits == 8 else 0
@@ -79,12 +79,28 @@ def _vnni_dot(sums: Expr, a: Expr, b: Expr) -> Expr:
 def _avx2_dot(sums: Expr, a: Expr, b: Expr) -> Expr:
     """With a's sign moved to b, a pair of products is at most 2 * 128 * 127, so the 16-bit sum never saturates."""
     a, b = bits(a, "int8"), bits(b, "int8")
-    return _avx2_int7_dot(sums, *(intrinsic("x86.avx2.psign.b", "int8x32", x, a) for x in (a, b)))
+    return sums + widened(short_dot(*(intrinsic("x86.avx2.psign.b", "int8x32", x, a) for x in (a, b))))
 
 
-def _avx2_int7_dot(sums: Expr, a: Expr, b: Expr) -> Expr:
-    pairs = intrinsic("x86.avx2.pmadd.ub.sw", "int16x16", bits(a, "int8"), bits(b, "int8"))
-    return sums + intrinsic("x86.avx2.pmadd.wd", "int32x8", pairs, like(pairs, 1))
+def short_dot(a: Expr, b: Expr) -> Expr:
+    """On AVX2: each 16-bit lane gets the sum of two products."""
+    return intrinsic("x86.avx2.pmadd.ub.sw", "int16x16", bits(a, "int8"), bits(b, "int8"))
+
+
+def add_shorts(a: Expr, b: Expr) -> Expr:
+    """As written. LLVM would turn a chain of plain additions into a tree, and run out of registers."""
+    return pure("add_shorts", "int16x16", a, b)
+
+
+_ADD_SHORTS = """
+define linkonce_odr <16 x i16> @add_shorts(<16 x i16> %a, <16 x i16> %b) alwaysinline {
+  %r = call <16 x i16> asm "vpaddw $2, $1, $0", "=x,x,x"(<16 x i16> %a, <16 x i16> %b) nounwind memory(none)
+  ret <16 x i16> %r
+}"""
+
+
+def widened(shorts: Expr) -> Expr:
+    return intrinsic("x86.avx2.pmadd.wd", "int32x8", shorts, like(shorts, 1))
 
 
 def _arm_dot(sums: Expr, a: Expr, b: Expr) -> Expr:
@@ -129,7 +145,7 @@ ISAS = {
             True,
             (Tile(5, 1), Tile(4, 1), Tile(6, 1)),
             Tile(4, 1),
-            int7_dot=_avx2_int7_dot,
+            has_chains=True,
         ),
         _PORTABLE,
         Isa("arm-dot", _arm("+dotprod"), 4, _arm_dot, True, (Tile(5, 1), Tile(6, 1), Tile(4, 1)), Tile(4, 1)),

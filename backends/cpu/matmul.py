@@ -8,7 +8,7 @@ from graphopt.backends.cpu.call import Call
 from graphopt.backends.cpu.epilogue import Epilogue
 from graphopt.backends.cpu.isa import Tile
 from graphopt.backends.cpu.product import Ahead, Product, Strided
-from graphopt.backends.cpu.script import constants, fold, like, share, vectors
+from graphopt.backends.cpu.script import constants, fold, intrinsic, like, share, vectors
 from graphopt.backends.pairing import CHUNK, SHIFT
 from graphopt.backends.script import (
     Expr,
@@ -117,6 +117,12 @@ class MatmulKernel:
             self.row_pairs[row] = fold(operator.add, sum((total.value for total in totals[1:]), totals[0].value))
         return Strided(self.shifted.address, self.shifted_stride)
 
+    def _takes_long_chains(self, column: Expr, width: int) -> Expr:
+        if not (self.run.isa.has_chains and (table := self.epilogue.long_chains)):
+            return 0
+        flags = table.load(self.epilogue.first_column + column, width)
+        return let(intrinsic("vector.reduce.umin", "uint8", flags) if width > 1 else flags)
+
     def _block(self, x: Strided, start: Expr, count: Expr, block: Expr, width: int) -> None:
         """Some rows times one block of columns. Tiles are of nearly equal height, so none is nearly empty."""
         product, block_bytes = _product(self.spec, self.tile, width), self.tile.panels * self.panel_bytes
@@ -128,6 +134,9 @@ class MatmulKernel:
         each = let(divide_up(_LINE, tiles))
         spacing, pace = (each, let(each * self.tile.panels)) if self.turns == 1 else (self.panel_bytes, each)
         self.epilogue.fetch_columns((block + 1) * self.span, self.span)
+        is_long = [
+            self._takes_long_chains(block * self.span + n * self.spec.width, width) for n in range(len(self.sums))
+        ]
         for turn in loop(self.turns):
             chunks = share(0, divide_up(self.steps, CHUNK), turn, self.turns)
             step, end = (let(least(chunk * CHUNK, self.steps)) for chunk in chunks)
@@ -144,7 +153,7 @@ class MatmulKernel:
                     right = Strided(weights + step * _LINE + shift, self.panel_bytes)
                     result = Strided(part.address, 4 * self.span)
                     ahead = Ahead(following + shift + number * (end - step) * pace, spacing, pace)
-                    product.call(rows, end - step, left, right, result, turn, ahead)
+                    product.call(rows, end - step, left, right, result, turn, ahead, is_long[half])
                 with when(is_last):
                     for row in loop(rows):
                         pairs = self.row_pairs[first + row] if self.tile.paired else None

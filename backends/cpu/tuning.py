@@ -67,6 +67,7 @@ def time_tiles(isa: Isa, spec: Matmul, tiles: Sequence[Tile]) -> dict[Tile, floa
         *[(spec.width,)] * (spec.bits == 7),
     ]
     x, *others = (Read(build.constant(torch.ones(shape))) for shape in shapes)
+    others += [Read(build.constant(torch.ones(spec.width, dtype=torch.uint8)))] * (spec.bits == 7)
     y = build.placeholder("y", (rows, spec.width), torch.float32)
     step = Step(spec, [x, Read(weight, layout="panels"), *others], [y], rows, 0)
     program = plan(Lowered((), [step], (y,), {y: y.dtype}, {}), constants)

@@ -84,7 +84,7 @@ class CudaLowering(Lowering):
         shared = vars(step.kernel)
         x, weights, columns, *others = step.reads
         if shared["bits"] == 7:
-            del others[1]  # the pair sums
+            del others[1:3]  # the pair sums and the chains
         kernel = CudaMatmul(
             **shared,
             operands=operands,

@@ -17,7 +17,7 @@ _NARROWEST = 256  # and so does a norm of fewer channels
 
 @dataclass(frozen=True, kw_only=True)
 class CudaMatmul(Matmul):
-    """It reads no pair sums."""
+    """It reads no pair sums and no chains."""
 
     operands: torch.dtype  # in which it multiplies
     alignment: int  # of x, in elements
