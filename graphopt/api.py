@@ -72,7 +72,7 @@ def optimize(
 
 def building_for(
     model: torch.nn.Module,
-    found: "Traced",
+    found: Traced,
     machine: Target,
     max_drop: float | None,
     metric: Metric | None,

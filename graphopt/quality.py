@@ -76,7 +76,7 @@ class Judge:
         real_positions: Mapping[int, Node],
         kinds: Mapping[str, str] | str | None,
         metric: Metric | None,
-    ) -> "Judge":
+    ) -> Judge:
         stated = output_kinds_of(signature, graph, original, kinds)
         real = [dict(zip(real_positions, evaluate(real_positions.values(), *bind(graph, x)))) for x in samples]
         start = time.perf_counter()
@@ -96,7 +96,7 @@ class Judge:
         runs = [[functools.partial(model.runner.run, *call) for call in self._calls] for model in models]
         return [sum(map(min, timings.calls.values())) for timings in race(runs, _TIMED_SECONDS)]
 
-    def first(self, share: float) -> "Judge":
+    def first(self, share: float) -> Judge:
         """Of this share of the samples, and with no metric."""
         part = copy.copy(self)
         part._calls, part._metric = self._calls[: math.ceil(share * len(self._calls))], None

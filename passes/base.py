@@ -44,14 +44,14 @@ class Context:
             self._done[key] = work()
         return self._done[key]
 
-    def starting_from(self, graph: Graph) -> "Context":
+    def starting_from(self, graph: Graph) -> Context:
         """One that takes this graph for the original."""
         if graph is self.original:
             return self
         self.unread, unread = itertools.tee(self.unread)
         return replace(self, original=graph, unread=unread)
 
-    def portable(self) -> "Context":
+    def portable(self) -> Context:
         """For another process: without the graphs, the streams, the clock and the work of this one."""
         own = {"real_positions": {}, "seven_bits_are_faster": bool, "original": None, "unread": iter(())}
         return replace(self, **own, deadline=math.inf, _done={})  # type: ignore[arg-type]
@@ -104,7 +104,7 @@ class Pass:
     def apply(self, graph: Graph, context: Context) -> Graph:
         raise NotImplementedError
 
-    def settled(self, graph: Graph, context: Context) -> "Pass":
+    def settled(self, graph: Graph, context: Context) -> Pass:
         """The pass with the options that were left unset chosen, so that a recipe builds the same model anywhere."""
         return self
 
@@ -113,7 +113,7 @@ class Pass:
         """How much of the quality budget a model with this pass may use."""
         return 1.0
 
-    def retreats(self, graph: Graph, context: Context) -> Sequence["Pass"]:
+    def retreats(self, graph: Graph, context: Context) -> Sequence[Pass]:
         """Ever more careful versions of a lossy pass, for when it breaks the budget. The last changes nothing."""
         return ()
 
@@ -121,7 +121,7 @@ class Pass:
         """JSON for `Report.views`, given the graph before the pass. It must hold nothing of the samples."""
         return None
 
-    def control(self) -> "Pass | None":
+    def control(self) -> Pass | None:
         """A plainer pass that saves as much. Its quality is measured too, and added to the view as "control"."""
         return None
 
@@ -129,7 +129,7 @@ class Pass:
         """For a search: each layer's choices, as JSON values, from the one that changes nothing to the boldest."""
         return {}
 
-    def with_genes(self, genes: Genes, graph: Graph, context: Context) -> "Pass":
+    def with_genes(self, genes: Genes, graph: Graph, context: Context) -> Pass:
         """The pass that makes these choices, in those of the layers that the graph still has."""
         raise NotImplementedError
 

@@ -76,7 +76,7 @@ class BigBird(Pass):
                 raise OptionError("bigbird's layers map each layer's name to a list of its heads' extras") from error
         Distil(self.seconds, self.steps)
 
-    def settled(self, graph: Graph, context: Context) -> "BigBird":
+    def settled(self, graph: Graph, context: Context) -> BigBird:
         if not (layers := self._layers(graph, context)):
             return self
         tiles = [node.attrs["pattern"][0] for node in layers.values() if "pattern" in node.attrs]
@@ -180,7 +180,7 @@ class BigBird(Pass):
                 found[name] = tuple(EVERY if count is None else min(count, EVERY) for count in counts)
         return found
 
-    def _with(self, extras: Extras) -> "BigBird":
+    def _with(self, extras: Extras) -> BigBird:
         layers = tuple((name, tuple(None if x == EVERY else x for x in counts)) for name, counts in extras.items())
         return dataclasses.replace(self, layers=layers)
 

@@ -28,12 +28,12 @@ class Curves(NamedTuple):
     mass: Tensor  # the attention that is kept
     blocks: Tensor  # that are visited
 
-    def at(self, extras: Sequence[int]) -> "Curves":
+    def at(self, extras: Sequence[int]) -> Curves:
         """For each head at its own count, summed over heads."""
         counts = torch.tensor(extras).clamp(max=self.harm.shape[1] - 1)[:, None]
         return Curves(*(x.gather(1, counts).sum() for x in self))
 
-    def at_each(self, counts: Tensor) -> "Curves":
+    def at_each(self, counts: Tensor) -> Curves:
         return Curves(*(x[:, counts.clamp(max=x.shape[1] - 1)] for x in self))
 
 

@@ -77,7 +77,7 @@ class Int8(Pass):
         """The last bit buys less time than the others did, so it must come cheap."""
         return 0.2 if self.bits == 7 else 1.0
 
-    def settled(self, graph: Graph, context: Context) -> "Int8":
+    def settled(self, graph: Graph, context: Context) -> Int8:
         narrow = dataclasses.replace(self, bits=7)
         is_safe = self.ranges == "token" and self.smoothing != 0 and len(context.samples) > 0
         has_use = self.bits != 8 and 7 in narrow._bits(graph).values()

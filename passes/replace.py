@@ -75,7 +75,7 @@ class Replace(Pass):
     def genes(self, graph: Graph, context: Context) -> dict[str, tuple[Any, ...]]:
         return {name: (None, *parts_for(layer, graph)) for name, layer in sublayers(graph).items()}
 
-    def with_genes(self, genes: Genes, graph: Graph, context: Context) -> "Replace":
+    def with_genes(self, genes: Genes, graph: Graph, context: Context) -> Replace:
         return Replace(tuple(genes), tuple(genes.values()))
 
     def sketch(self, genes: Genes, graph: Graph, context: Context) -> Graph:

@@ -102,13 +102,13 @@ class Pointer:
         self._buffer, self.dtype, self._offset = buffer, dtype, offset
 
     @classmethod
-    def at(cls, address: Expr, dtype: str) -> "Pointer":
+    def at(cls, address: Expr, dtype: str) -> Pointer:
         data = T.reinterpret(tvm.ir.PointerType(tvm.ir.PrimType(dtype)), integer(address))
         return cls(
             T.decl_buffer((_UNBOUNDED,), dtype, data=data, align=tvm.DataType(dtype).bits // 8, layout=None), dtype
         )
 
-    def __add__(self, offset: Expr) -> "Pointer":
+    def __add__(self, offset: Expr) -> Pointer:
         return Pointer(self._buffer, self.dtype, let(self._offset + offset))
 
     def _index(self, index: Expr, count: int) -> Expr:

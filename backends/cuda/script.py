@@ -185,10 +185,10 @@ class Memory:
     def __init__(self, address: Expr, dtype: torch.dtype) -> None:
         self.address, self.dtype = address, dtype
 
-    def __add__(self, count: Expr) -> "Memory":
+    def __add__(self, count: Expr) -> Memory:
         return Memory(let(self.address + integer(count) * self.dtype.itemsize), self.dtype)
 
-    def row(self, number: Expr, stride: Expr) -> "Memory":
+    def row(self, number: Expr, stride: Expr) -> Memory:
         return self + integer(number) * stride
 
     def at(self, index: Expr = 0, extra_bytes: int = 0) -> Any:

@@ -76,7 +76,7 @@ class SharedTile:
     def size(rows: int, row_bytes: int) -> int:
         return -(-rows * (row_bytes + VECTOR * (row_bytes % SLAB > 0)) // SWIZZLE_SPAN) * SWIZZLE_SPAN
 
-    def moved(self, distance: Expr) -> "SharedTile":
+    def moved(self, distance: Expr) -> SharedTile:
         return replace(self, start=let(self.start + distance))
 
     def at(self, row: Expr, chunk: Expr, below: int = 0) -> Expr:

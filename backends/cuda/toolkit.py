@@ -28,7 +28,7 @@ class Toolkit:
     capability: int  # 90 for sm_90
 
     @classmethod
-    def for_architecture(cls, architecture: str) -> "Toolkit":
+    def for_architecture(cls, architecture: str) -> Toolkit:
         found = re.fullmatch(r"sm_(\d{2,3})a?", architecture)
         if not found or int(found[1]) < OLDEST:
             raise OptionError(f"a GPU's architecture is sm_{OLDEST} or later, as in 'cuda:sm_90', not {architecture!r}")

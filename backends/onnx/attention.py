@@ -29,7 +29,7 @@ class Columns(NamedTuple):
     end: int
 
     @classmethod
-    def of(cls, s: Scope, x: Node, dtype: torch.dtype) -> "Columns":
+    def of(cls, s: Scope, x: Node, dtype: torch.dtype) -> Columns:
         whole, start, width = columns_of(x)
         if dtype == torch.float16 and whole not in s.form.halves:  # its other columns may not fit
             whole, start, width = x, 0, x.shape[-1]

@@ -23,7 +23,7 @@ MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own operators
 class Builder:
     """One graph. That of a branch or a loop's body reads its parent's values, and leaves its constants there."""
 
-    def __init__(self, parent: "Builder | None" = None) -> None:
+    def __init__(self, parent: Builder | None = None) -> None:
         self.nodes: list[ir.Node] = []
         self.root: Builder = parent.root if parent else self
         self.initializers: dict[Hashable, Value] = {}
@@ -89,7 +89,7 @@ class Builder:
         values = [part if isinstance(part, ir.Value) else self.size(part) for part in parts]
         return values[0] if len(values) == 1 else self.Concat(*values, axis=0)
 
-    def choose(self, condition: Value, *branches: Callable[["Builder"], Value]) -> Value:
+    def choose(self, condition: Value, *branches: Callable[[Builder], Value]) -> Value:
         """An `If` whose two branches each write one float32 tensor."""
         graphs = []
         for write in branches:

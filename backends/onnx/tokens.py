@@ -13,7 +13,7 @@ class Tokens:
         self.b, self.batch, self.length, self.real = b, batch, length, real
         self._wanted, self.query_only = wanted, wanted and b.And(wanted, b.Not(real))
 
-    def within(self, branch: Builder) -> "Tokens":
+    def within(self, branch: Builder) -> Tokens:
         """Tables that only a branch needs are made there."""
         return Tokens(branch, self.batch, self.length, self.real, self._wanted)
 

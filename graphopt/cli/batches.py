@@ -52,7 +52,7 @@ class TextEncoder:
             self.tokenizer.enable_truncation(longest)
 
     @classmethod
-    def for_model(cls, model: Model, truncate: bool, longest: int = 2**31, prompts: bool = False) -> "TextEncoder":
+    def for_model(cls, model: Model, truncate: bool, longest: int = 2**31, prompts: bool = False) -> TextEncoder:
         """For `prompts`, a decoder is given nothing."""
         longest = min(longest, model.signature.limits.get("length", [0, longest])[1])
         has_decoder = not prompts and any(entry.name == "decoder_input_ids" for entry in model.signature.inputs)

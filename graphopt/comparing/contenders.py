@@ -170,7 +170,7 @@ class OnnxFile(Contender):
         found = self.answer(Call(dict(zip(self.parameters, args)) | kwargs))
         return found.get("output", outputs.Output(found))
 
-    def eval(self) -> "OnnxFile":
+    def eval(self) -> OnnxFile:
         return self
 
 

@@ -22,7 +22,7 @@ class Axis(NamedTuple):
     ticks: list[float]
 
     @classmethod
-    def around(cls, *values: float) -> "Axis":
+    def around(cls, *values: float) -> Axis:
         """Round numbers that cover zero and the values."""
         low, high = min(0, *values), max(0, *values)
         rough = (high - low or 1) / _MOST_TICKS

@@ -129,7 +129,7 @@ class Comparison:
                     found.append(f"{where} has a drop of {result.drop:.3%}, over {max_drop:.3%}")
         return found
 
-    def against(self, older: "Comparison", names: tuple[str, str] = ("old", "new")) -> "Comparison":
+    def against(self, older: Comparison, names: tuple[str, str] = ("old", "new")) -> Comparison:
         """Each model of this comparison against its counterpart in an older one. Nothing is run."""
         from graphopt.comparing.history import joined
 
@@ -150,7 +150,7 @@ class Comparison:
         _write(Path(path), self.to_html())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Comparison":
+    def load(cls, path: str | os.PathLike[str]) -> Comparison:
         try:
             data = json.loads(Path(path).read_bytes())
             if data["format"] <= FORMAT:

@@ -1,7 +1,5 @@
 """Nodes, graphs, and the two ways to change a graph: `rewrite` and `replace`."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping

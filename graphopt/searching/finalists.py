@@ -25,7 +25,7 @@ class Point:
     label_free_drop: float
     is_safe: bool  # `optimize` would return it, and has applied its own margins
 
-    def beats(self, other: "Point") -> bool:
+    def beats(self, other: Point) -> bool:
         mine, theirs = ((-x.speedup, x.bytes, x.drop) for x in (self, other))
         return mine != theirs and all(x <= y for x, y in zip(mine, theirs))
 

@@ -101,7 +101,7 @@ def _table_limit(graph: Graph, example: Inputs, size: Size, most: int) -> int:
         full = {node: x.max().expand([compute(s, sizes) for s in node.shape]) for node, x in values.items()}
         try:
             found = evaluate([ids for ids, _ in lookups], full, sizes)
-        except (IndexError, RuntimeError):  # an earlier lookup has overflowed
+        except IndexError, RuntimeError:  # an earlier lookup has overflowed
             return True
         return any(int(ids.max()) >= rows for ids, (_, rows) in zip(found, lookups))
 

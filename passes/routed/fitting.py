@@ -36,7 +36,7 @@ class Layer:
     gated: bool
 
     @classmethod
-    def of(cls, ffn: Node) -> "Layer":
+    def of(cls, ffn: Node) -> Layer:
         pairs = ffn.args[1:3], ffn.args[3:5]
         up, down = (Affine(w.tensor, b.tensor if b else torch.zeros(w.shape[0])) for w, b in pairs)
         return cls(up, down, **ffn.attrs)
@@ -49,7 +49,7 @@ class Layer:
         with RoughProducts():
             return ops.linear(x, *self.up, None, activation=self.activation, gated=self.gated)
 
-    def part(self, neurons: Tensor, down: Affine) -> "Layer":
+    def part(self, neurons: Tensor, down: Affine) -> Layer:
         rows = torch.cat([neurons, neurons + self.width]) if self.gated else neurons
         return Layer(Affine(self.up.weight[rows], self.up.bias[rows]), down, self.activation, self.gated)
 
@@ -62,7 +62,7 @@ class Rows(NamedTuple):
     weight: Tensor
     worth: Tensor  # of each neuron: see `neuron_worth`
 
-    def at(self, rows: Tensor) -> "Rows":
+    def at(self, rows: Tensor) -> Rows:
         return Rows(self.x[rows], self.y[rows], self.weight[rows], self.worth)
 
 
