@@ -34,7 +34,7 @@ def integer(x: Expr) -> Expr:
 
 
 def real(x: float, count: int = 1) -> Expr:
-    return splat(tirx.const(x, "float32"), count)
+    return splat(tirx.const(float(x), "float32"), count)  # TVM takes a NumPy scalar for a tensor
 
 
 def let(x: Expr) -> Expr:

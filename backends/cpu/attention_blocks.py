@@ -296,7 +296,7 @@ class BlockAttentionKernel(TokenTables):
 @functools.cache
 def _correction() -> list[float]:
     x = np.linspace(1, 2, 200)
-    return list(np.polynomial.polynomial.polyfit(x, 2 ** (x - 1) / x, 2))
+    return np.polynomial.polynomial.polyfit(x, 2 ** (x - 1) / x, 2).tolist()
 
 
 def _rounded_power(exponent: Expr) -> Expr:

@@ -24,14 +24,14 @@ def unary(name: str, x: Expr) -> Expr:
 
 def polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
     return functools.reduce(
-        lambda total, c: total * x + float(c), coefficients[-2::-1], real(coefficients[-1], lanes(x))
+        lambda total, c: total * x + c, coefficients[-2::-1], real(coefficients[-1], lanes(x))
     )
 
 
 @functools.cache
 def _interpolate(function: Callable[..., np.ndarray], reach: float, degree: int) -> list[float]:
     fitted = np.polynomial.Chebyshev.interpolate(function, degree, [-reach, reach])
-    return list(fitted.convert(kind=np.polynomial.Polynomial).coef)
+    return fitted.convert(kind=np.polynomial.Polynomial).coef.tolist()
 
 
 def _power_of_two(rounded: Expr) -> Expr:
@@ -88,7 +88,7 @@ def _gate_polynomial(name: str) -> list[float]:
     x = np.linspace(0, _GATE_REACH, 400)
     terms = x[:, None] ** (2 * np.arange(6) + 1)
     wanted, weights = np.append(_GATES[name](x[:-1]), 0.5), np.append(x[:-1] + 0.3, 1e6)
-    return list(np.linalg.lstsq(terms * weights[:, None], wanted * weights)[0])
+    return np.linalg.lstsq(terms * weights[:, None], wanted * weights)[0].tolist()
 
 
 def rough_activation(name: str, x: Expr) -> Expr:
