@@ -35,15 +35,23 @@ def find_conditions(exported: Exported, ranges: Ranges, works_at: Callable[[Size
     conditions = []
     for guard in dict.fromkeys(map(exported.size, exported.guards)):
         symbols = sorted(guard.free_symbols, key=str)
-        if isinstance(guard, sympy.Ne) and len(symbols) == 1 and (guard.lhs - guard.rhs - symbols[0]).is_Integer:
+        if (excluded := _excluded(guard)) is not None:
             # Mostly about strides, as when a slice takes a whole table. One size can simply be tried.
-            excluded, (least, most) = int(symbols[0] + guard.rhs - guard.lhs), ranges[symbols[0]]
+            least, most = ranges[symbols[0]]
             is_harmless = not max(least, 2) <= excluded <= most or works_at(symbols[0], excluded)
         else:
             points = itertools.product(*(_telling_values(*ranges[size], len(symbols)) for size in symbols))
             is_harmless = all(map(_tester(guard), (dict(zip(map(str, symbols), point)) for point in points)))
         conditions += [] if is_harmless else [str(guard)]
     return conditions
+
+
+def _excluded(guard: Size) -> int | None:
+    """The one value that a guard such as `length != 512` rules out, whichever way round it is written."""
+    if not isinstance(guard, sympy.Ne) or len(guard.free_symbols) != 1:
+        return None
+    (size,), gap = guard.free_symbols, guard.lhs - guard.rhs
+    return next((int(value) for value in (size - gap, size + gap) if value.is_Integer), None)
 
 
 def _telling_values(least: int, most: int, axes: int) -> list[int]:
