@@ -23,9 +23,7 @@ def unary(name: str, x: Expr) -> Expr:
 
 
 def polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
-    return functools.reduce(
-        lambda total, c: total * x + c, coefficients[-2::-1], real(coefficients[-1], lanes(x))
-    )
+    return functools.reduce(lambda total, c: total * x + c, coefficients[-2::-1], real(coefficients[-1], lanes(x)))
 
 
 @functools.cache
