@@ -162,7 +162,7 @@ class MaskReader:
             values, offsets = rows
             allowed = values > BLOCKED
             if band is None and allowed.any():
-                seen = offsets.expand_as(allowed)[allowed]
+                seen = offsets[allowed.reshape(-1, *offsets.shape).any(0)]
                 reaches = {"left": (-seen.min(), -offsets.min()), "right": (seen.max(), offsets.max())}
                 band = {side: int(reach) for side, (reach, whole) in reaches.items() if reach < whole}
             if band is None or (band and queries != keys) or min(band.values(), default=0) < 0:
@@ -170,7 +170,7 @@ class MaskReader:
             inside = (-offsets <= band.get("left", 2**31)) & (offsets <= band.get("right", 2**31))
             if not (allowed == inside).all():
                 return {}, True
-            weighs = weighs or bool(values[allowed].any())
+            weighs = weighs or bool((allowed & (values != 0)).any())
         return band or {}, weighs
 
 

@@ -78,7 +78,7 @@ class TextEncoder:
                 f"{rows[first].place}: {lengths[first]} tokens, but the model takes {self.longest}; "
                 "shorten it, or pass --truncate"
             )
-        mask = np.arange(max(lengths.max(), 2)) < lengths[:, None]
+        mask = np.arange(lengths.max(initial=2)) < lengths[:, None]
         ids, types = np.full(mask.shape, self._pad), np.zeros(mask.shape, np.int64)
         ids[mask] = [token for encoding in encodings for token in encoding.ids]
         types[mask] = [kind for encoding in encodings for kind in encoding.type_ids]
