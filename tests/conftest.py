@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -19,6 +20,13 @@ def cache(tmp_path_factory):
     """Tests neither read nor fill the user's own cache. Workers share one."""
     own = tmp_path_factory.getbasetemp()
     os.environ["GRAPHOPT_CACHE"] = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache")
+
+
+@pytest.fixture(autouse=True)
+def frozen_heap():
+    """Or each collection would walk all the objects that imports and shared models hold."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
