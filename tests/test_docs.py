@@ -24,7 +24,7 @@ from graphopt.cli.main import main
 ROOT = Path(__file__).parent.parent
 SMALL = {**TINY, "num_hidden_layers": 1}
 # These set up an environment, need NVIDIA's server, or are benchmarks, as all on the performance page are.
-NOT_RUN = re.compile(r"python3 -m venv|tests/run|tritonserver|python \S+\.pyz?\b")
+NOT_RUN = re.compile(r"python\S+ -m venv|tests/run|tritonserver|python \S+\.pyz?\b")
 
 
 def snippets(page):
